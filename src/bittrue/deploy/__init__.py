@@ -1,0 +1,1 @@
+"""File writers, runtime runners and verification."""

@@ -1,0 +1,1 @@
+"""Capture, fusion, placement, the quantized layers and the checkpoint format."""

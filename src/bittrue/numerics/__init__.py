@@ -1,0 +1,1 @@
+"""Grids, rounding, their gradients and the fused kernels."""

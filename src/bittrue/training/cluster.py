@@ -1,0 +1,192 @@
+"""The processes of a job, each with its device, and how they talk to each other."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from bittrue.errors import InputError, RunError
+from bittrue.training.settings import Hardware
+
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
+
+T = TypeVar("T")
+
+
+class Cluster:
+    """Starts or joins the job. Each process of it runs the same program."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        accelerator, devices, nodes = _layout(hardware)
+        self.world_size = nodes * (devices if isinstance(devices, int) else len(devices))
+        if hardware.sync_bn and self.world_size > 1 and accelerator == "cpu":
+            raise InputError("sync_bn needs GPUs: PyTorch can't synchronize batch norm on CPUs.")
+        self.fabric: Fabric | None = None
+        if self.world_size > 1:
+            self.fabric = _launch(accelerator, devices, nodes)
+            self.rank, self.device = self.fabric.global_rank, self.fabric.device
+            # Flags and counts travel between the hosts, so that they never wait for a GPU.
+            self._hosts = dist.new_group(backend="gloo")
+        else:
+            index = 0 if isinstance(devices, int) else devices[0]
+            self.rank = 0
+            self.device = (
+                torch.device("cuda", index) if accelerator == "cuda" else torch.device("cpu")
+            )
+        if accelerator == "cuda":
+            torch.cuda.set_device(self.device)
+        self.dtype = _dtype(hardware, self.device)
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the one process that writes and prints."""
+        return self.rank == 0
+
+    def place(self, model: nn.Module) -> nn.Module:
+        """Moves a model to this process's device and memory format, in place."""
+        for tensor in model.to(self.device).parameters():
+            tensor.data = self.place_images(tensor.data)
+        return model
+
+    def place_images(self, images: Tensor) -> Tensor:
+        is_last = self.hardware.memory_format == "nhwc" and images.ndim == 4
+        layout = torch.channels_last if is_last else torch.contiguous_format
+        return images.to(self.device, non_blocking=True).contiguous(memory_format=layout)
+
+    def replicate(self, model: nn.Module) -> nn.Module:
+        """The model as training calls it: with gradients averaged over processes."""
+        if self.fabric is None:
+            return model
+        if self.hardware.sync_bn:
+            # Unlike torch's, this keeps the activation inside timm's BatchNormAct2d.
+            from timm.layers import convert_sync_batchnorm
+
+            convert_sync_batchnorm(model)
+        return self.fabric.setup_module(model, move_to_device=False)
+
+    def accumulating(self, replica: Any, enabled: bool) -> AbstractContextManager:
+        return self.fabric.no_backward_sync(replica, enabled) if self.fabric else nullcontext()
+
+    def autocast(self) -> AbstractContextManager:
+        # Not Fabric's, which would round the images before the input quantizer sees them.
+        if self.dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype)
+
+    def sum(self, values: Iterable[float]) -> list[float]:
+        """Each value added up over all processes."""
+        if self.fabric is None:
+            return [float(value) for value in values]
+        totals = torch.tensor(list(values), dtype=torch.float64)
+        dist.all_reduce(totals, group=self._hosts)
+        return totals.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, in order of rank."""
+        values = [value] * self.world_size
+        if self.fabric:
+            dist.all_gather_object(values, value, group=self._hosts)
+        return values
+
+    def average(self, tensors: Iterable[Tensor]) -> None:
+        """Replaces each tensor by its mean over all processes."""
+        for tensor in tensors if self.fabric else ():
+            dist.all_reduce(tensor)
+            tensor /= self.world_size
+
+    def share(self, tensors: Iterable[Tensor]) -> None:
+        """Replaces each tensor by the main process's."""
+        for tensor in tensors if self.fabric else ():
+            dist.broadcast(tensor, 0)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Chooses algorithms for the block, and words the loss of a process or of memory."""
+        was_deterministic = torch.are_deterministic_algorithms_enabled()
+        was_tuning = torch.backends.cudnn.benchmark
+        torch.backends.cudnn.benchmark = not self.hardware.deterministic
+        if self.hardware.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                "The device ran out of memory. Lower batch_size; optimizer_batch_size keeps the "
+                "total batch as it was."
+            ) from error
+        except RuntimeError as error:
+            if self.fabric and (isinstance(error, dist.DistError) or "gloo" in str(error)):
+                raise RunError(f"Rank {self.rank} lost another process of the job.") from error
+            raise
+        finally:
+            torch.backends.cudnn.benchmark = was_tuning
+            if self.hardware.deterministic:
+                torch.use_deterministic_algorithms(was_deterministic)
+
+
+def _started_by_launcher() -> tuple[int, int] | None:
+    """Processes on this machine and number of machines, under torchrun or SLURM's srun."""
+    environment = os.environ
+    if "LOCAL_WORLD_SIZE" in environment:
+        local = int(environment["LOCAL_WORLD_SIZE"])
+        return local, int(environment["WORLD_SIZE"]) // local
+    if "SLURM_PROCID" in environment and int(environment.get("SLURM_NTASKS", 1)) > 1:
+        from lightning.fabric.plugins.environments import SLURMEnvironment
+
+        if SLURMEnvironment.detect():
+            nodes = int(environment.get("SLURM_NNODES", 1))
+            return int(environment["SLURM_NTASKS"]) // nodes, nodes
+    return None
+
+
+def _layout(hardware: Hardware) -> tuple[str, int | list[int], int]:
+    """The accelerator, the devices on this machine, and the number of machines."""
+    devices, nodes = hardware.device_choice(), 1
+    if started := _started_by_launcher():
+        local, nodes = started
+        if not (isinstance(devices, list) and len(devices) == local):
+            devices = local
+    devices = devices or 1
+    gpus = torch.cuda.device_count()
+    is_list = isinstance(devices, list)
+    if hardware.accelerator == "cpu" and is_list:
+        raise InputError(f"devices {hardware.devices} names GPUs, but the accelerator is cpu.")
+    if hardware.accelerator == "cpu" or (hardware.accelerator == "auto" and not (gpus or is_list)):
+        return "cpu", devices, nodes
+    needed = devices if isinstance(devices, int) else max(devices) + 1
+    if needed > gpus:
+        raise InputError(f"That choice of devices needs {needed} GPUs; this machine has {gpus}.")
+    return "cuda", devices, nodes
+
+
+def _launch(accelerator: str, devices: int | list[int], nodes: int) -> "Fabric":
+    # Importing Lightning takes seconds, which a single process need not spend.
+    from lightning.fabric import Fabric
+    from lightning.fabric.plugins.environments import LightningEnvironment
+
+    for name in ("lightning.fabric", "lightning.pytorch"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    # Inside a SLURM job of one task, Fabric would wait for processes that nobody starts.
+    plugin = None if _started_by_launcher() else LightningEnvironment()
+    fabric = Fabric(
+        accelerator=accelerator, strategy="ddp", devices=devices, num_nodes=nodes, plugins=plugin
+    )
+    fabric.launch()
+    return fabric
+
+
+def _dtype(hardware: Hardware, device: torch.device) -> torch.dtype:
+    if hardware.precision != "auto":
+        return getattr(torch, hardware.precision)
+    if device.type == "cpu":
+        return torch.float32
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 and not hardware.loss_scale else torch.float16

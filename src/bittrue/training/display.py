@@ -1,0 +1,74 @@
+"""Progress on standard error: bars in a terminal, plain lines elsewhere."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+T = TypeVar("T")
+SHOWN = {
+    "loss": "loss {:.4f}",
+    "top1": "top-1 {:.2f}",
+    "agreement": "agreement {:.2f}",
+    "lr": "lr {:.2e}",
+    "images_per_s": "{:.0f} images/s",
+}
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a class or file name can't drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def describe(figures: dict[str, Any]) -> str:
+    return "  ".join(form.format(figures[name]) for name, form in SHOWN.items() if name in figures)
+
+
+class Display:
+    def __init__(self, quiet: bool = False) -> None:
+        self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False)
+        self._bar: Progress | None = None
+
+    def say(self, text: str) -> None:
+        self.console.print(printable(text), soft_wrap=True)
+
+    def status(self, label: str, figures: dict[str, Any]) -> None:
+        """Figures of the moment: beside the bar if there is one, else a line."""
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], figures=describe(figures))
+        else:
+            self.say(f"{label}  {describe(figures)}")
+
+    def track(
+        self, items: Iterable[T], label: str, total: int | None = None, done: int = 0
+    ) -> Iterator[T]:
+        """Yields `items` under a bar."""
+        if not self.console.is_terminal or self.console.quiet or self._bar:
+            yield from items
+            return
+        self._bar = bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(20),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[figures]}", markup=False),
+            console=self.console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+        )
+        task = bar.add_task(label, total=total, completed=done, figures="")
+        bar.start()
+        try:
+            for item in items:
+                yield item
+                bar.advance(task)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Takes the bar away and gives the cursor back."""
+        if self._bar:
+            self._bar.stop()
+            self._bar = None

@@ -1,0 +1,154 @@
+"""Batches as the loop needs them: a known number an epoch, from any position."""
+
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from math import ceil
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+
+from bittrue.errors import InputError
+from bittrue.training.cluster import Cluster
+from bittrue.training.objective import UNLABELLED
+from bittrue.training.seeds import reseed
+from bittrue.training.settings import Recipe, portion
+
+Batch = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feed:
+    read: Callable[[int, int, int], Iterable[Batch]]
+    """Gives this process's batches of an epoch, from a start to a stop counted in batches."""
+    batches: int
+    """Batches an epoch on each process."""
+    batch_images: int
+    """Images in one batch of every process together."""
+    accumulate: int
+    """Batches in one optimizer step."""
+
+    @property
+    def steps(self) -> int:
+        return ceil(self.batches / self.accumulate)
+
+    def head(self, epoch: int, images: int) -> Iterable[Batch]:
+        """The first batches of an epoch, as many as hold `images`."""
+        return self.read(epoch, 0, min(self.batches, ceil(images / self.batch_images)))
+
+
+def total_batch(recipe: Recipe, images: int, world_size: int) -> int:
+    """Images in an optimizer step: as asked, but no more than an epoch has."""
+    total = recipe.optimizer_batch_size or recipe.batch_size * world_size
+    if total % world_size:
+        raise InputError(f"A total batch of {total} can't be split over {world_size} devices.")
+    epoch = portion(recipe.epoch_size, images)
+    if epoch < world_size:
+        raise InputError(f"{epoch} training images an epoch are too few for {world_size} devices.")
+    return min(total, epoch - epoch % world_size)
+
+
+def split_batch(recipe: Recipe, images: int, world_size: int) -> tuple[int, int]:
+    """The largest pass on each device that divides its share of a step, and how many it takes."""
+    share = total_batch(recipe, images, world_size) // world_size
+    size = next(size for size in range(min(share, recipe.batch_size), 0, -1) if not share % size)
+    return size, share // size
+
+
+def loader_feed(build: Callable[[int], Any], images: int, recipe: Recipe, cluster: Cluster) -> Feed:
+    """From bittrue's own loader, which `build` makes for a batch size, and which can seek."""
+    size, accumulate = split_batch(recipe, images, cluster.world_size)
+    loader, together = build(size), size * cluster.world_size
+    steps = portion(recipe.epoch_size, images) // (together * accumulate)
+
+    def read(epoch: int, start: int, stop: int) -> Iterable[Batch]:
+        loader.set_epoch(epoch, start * together, stop * together)
+        return loader
+
+    batches = min(steps, recipe.prof or steps) * accumulate
+    return Feed(read=read, batches=batches, batch_images=together, accumulate=accumulate)
+
+
+def any_feed(source: Iterable[Any] | Dataset, recipe: Recipe, cluster: Cluster) -> Feed:
+    """From a Dataset, which is split over processes, or from this process's own batches."""
+    world_size = cluster.world_size
+    if _is_indexed(source):
+        images = len(source)  # type: ignore[arg-type]
+        size, _ = split_batch(recipe, images, world_size)
+        sampler: Any = DistributedSampler(
+            source,
+            world_size,
+            cluster.rank,
+            seed=recipe.seed,
+            drop_last=True,  # type: ignore[arg-type]
+        )
+        source = DataLoader(source, size, sampler=sampler, drop_last=True)  # type: ignore[arg-type]
+    source = repeatable(source, recipe)
+    count = len(source) if _has_length(source) else sum(1 for _ in source)  # type: ignore[arg-type]
+    # A process that took more steps than another would wait for ever.
+    count = min(cluster.gather(count))
+    if not count:
+        raise InputError("There are no training batches.")
+    together = len(as_batch(next(iter(source)))[0]) * world_size
+    accumulate = max(1, (recipe.optimizer_batch_size or 0) // together)
+    count = max(1, portion(recipe.epoch_size, count * together) // together)
+    return Feed(
+        read=partial(_read_by_skipping, source, recipe.seed, cluster),
+        batches=min(count, (recipe.prof or count) * accumulate),
+        batch_images=together,
+        accumulate=accumulate,
+    )
+
+
+def validation_batches(source: Iterable[Any] | Dataset, recipe: Recipe, cluster: Cluster) -> Any:
+    """This process's batches. A Dataset is split so that each image is seen exactly once."""
+    if not _is_indexed(source):
+        return repeatable(source, recipe)
+    images = len(source)  # type: ignore[arg-type]
+    order = torch.randperm(images, generator=torch.Generator().manual_seed(recipe.seed))
+    chosen = sorted(order[: portion(recipe.epoch_size_val, images)].tolist())
+    share = chosen[cluster.rank :: cluster.world_size]
+    return DataLoader(source, recipe.batch_size, sampler=share)  # type: ignore[arg-type]
+
+
+def repeatable(source: Any, recipe: Recipe) -> Iterable[Any]:
+    """Batches that can be read once an epoch."""
+    if isinstance(source, IterableDataset):
+        return DataLoader(source, recipe.batch_size)
+    return list(source) if isinstance(source, Iterator) else source
+
+
+def as_batch(batch: Any) -> Batch:
+    """Images and labels, from either that pair or images alone."""
+    images, *rest = batch if isinstance(batch, tuple | list) else (batch,)
+    if not isinstance(images, Tensor) or not images.is_floating_point():
+        found = images.dtype if isinstance(images, Tensor) else type(images).__name__
+        raise InputError(f"A batch must be float images, or (images, labels); not {found}.")
+    if not rest:
+        return images, torch.full((len(images),), UNLABELLED)
+    return images, torch.as_tensor(rest[0]).long()
+
+
+def _is_indexed(source: object) -> bool:
+    return isinstance(source, Dataset) and not isinstance(source, IterableDataset)
+
+
+def _has_length(source: object) -> bool:
+    return isinstance(source.dataset if isinstance(source, DataLoader) else source, Sized)
+
+
+def _read_by_skipping(
+    source: Iterable[Any], seed: int, cluster: Cluster, epoch: int, start: int, stop: int
+) -> Iterator[Batch]:
+    for shuffler in (source, getattr(source, "sampler", None)):
+        if shuffler is not None and hasattr(shuffler, "set_epoch"):
+            shuffler.set_epoch(epoch)
+    # The user's shuffling and transforms draw from torch's generator.
+    reseed(cluster.device, seed, epoch, cluster.rank)
+    for index, batch in enumerate(islice(source, stop)):
+        if index >= start:
+            yield as_batch(batch)
+        reseed(cluster.device, seed, epoch, cluster.rank, index, 0)

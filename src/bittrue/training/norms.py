@@ -1,0 +1,35 @@
+"""Batch-norm statistics measured afresh (Nagel et al. 2022, arXiv 2203.11086).
+
+Low-bit weights flip between levels from step to step, so running averages describe a mix of
+models, and not the one that is about to be validated.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from bittrue.training.cluster import Cluster
+from bittrue.training.feeds import Batch
+
+REESTIMATION_IMAGES = 2000
+
+
+@torch.no_grad()
+def reestimate_norms(
+    model: nn.Module, norms: Sequence[Any], batches: Iterable[Batch], cluster: Cluster
+) -> None:
+    """Sets the running statistics of `norms` to their plain means over `batches`."""
+    momenta = [norm.momentum for norm in norms]
+    model.train()
+    try:
+        for count, (images, _) in enumerate(batches, 1):
+            for norm in norms:
+                norm.momentum = 1 / count
+            with cluster.autocast():
+                model(cluster.place_images(images))
+    finally:
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum
+    cluster.average(tensor for norm in norms for tensor in (norm.running_mean, norm.running_var))

@@ -1,0 +1,26 @@
+"""What the user asks of calibration."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from bittrue.errors import InputError, unknown
+
+Method = Literal["mse", "percentile", "minmax"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalibrationSettings:
+    calibration: Method = "mse"
+    """How ranges start: at the least squared error, at a percentile, or at the extremes."""
+    percentile: float = 99.99
+    """The share of values, in percent, that a percentile range keeps on each side."""
+    calibration_images: int = 256
+    """How many training images a command calibrates on."""
+
+    def __post_init__(self) -> None:
+        if self.calibration not in get_args(Method):
+            raise unknown("calibration", self.calibration, get_args(Method))
+        if not 50 < self.percentile <= 100:
+            raise InputError(f"percentile must be above 50 and at most 100: {self.percentile}.")
+        if self.calibration_images < 1:
+            raise InputError("calibration_images must be at least 1.")

@@ -1,0 +1,119 @@
+"""Writes a model's layers as an ONNX graph. Subclasses say how quantization is spelled."""
+
+import json
+from dataclasses import asdict
+from importlib.metadata import version
+
+import onnx
+from onnx import TensorProto, helper
+
+from bittrue.deploy.onnx_graph import OnnxGraph
+from bittrue.deploy.translation import translate_foreign
+from bittrue.errors import InputError
+from bittrue.graph.layer import Layer
+from bittrue.graph.model import QuantizedModel
+from bittrue.graph.operators.foreign import Foreign
+from bittrue.graph.operators.moves import Move
+from bittrue.graph.placement import grid_owner
+from bittrue.graph.weighted import Deployed, Weighted
+from bittrue.numerics.quantizer import Grid
+
+OUTPUT = "logits"
+METADATA_VERSION = 1
+
+
+class Writer:
+    """By itself it writes the float model. A layer's float result is named after the layer."""
+
+    def __init__(self, q: QuantizedModel, opset: int) -> None:
+        self.q, self.layers, self.graph = q, q.named_layers(), OnnxGraph(opset)
+        self.emit = self.graph.emit
+        self.results: dict[str, str] = {}
+
+    def grid(self, name: str) -> Grid | None:
+        quantizer = grid_owner(self.layers, name).quantizer
+        return quantizer.grid() if quantizer else None
+
+    def deployed(self, layer: Weighted) -> Deployed:
+        return layer.deployed_parameters(self.grid(layer.inputs[0]))
+
+    def read(self, name: str) -> str:
+        """A float tensor that holds the result of the layer `name`."""
+        return self.results[name]
+
+    def operands(self, layer: Layer) -> list[str]:
+        inputs = [self.read(name) for name in layer.inputs] or [layer.name]
+        if not layer.inputs and layer.constants():
+            inputs = []
+        keys = ("weight", "bias")
+        named = zip(keys, layer.constants(), strict=False)
+        return inputs + [self.graph.constant(value, f"{layer.name}.{key}") for key, value in named]
+
+    def move(self, layer: Layer) -> str:
+        return self.graph.named(layer.op.write(self.emit, *self.operands(layer)), layer.name)
+
+    def finish(self, layer: Layer, result: str) -> str:
+        """Applies the layer's clip and its quantizer."""
+        if layer.clip:
+            result = layer.clip.write(self.emit, result)
+        return self.graph.named(result, layer.name)
+
+    def write(self) -> onnx.ModelProto:
+        translated = translate_foreign(self.q, self.graph)
+        for layer in self.q.layers:
+            self.graph.scope = layer.name
+            if isinstance(layer.op, Move):
+                self.results[layer.name] = self.move(layer)
+            elif isinstance(layer.op, Foreign):
+                self.results[layer.name] = self.finish(layer, translated(layer, self.read))
+            else:
+                result = layer.op.write(self.emit, *self.operands(layer))
+                self.results[layer.name] = self.finish(layer, result)
+        self.graph.scope = OUTPUT
+        last = self.read(self.q.layers[-1].name)
+        if self.graph.nodes and self.graph.nodes[-1].output[0] == last:
+            self.graph.nodes[-1].output[0] = OUTPUT
+        else:
+            self.graph.named(last, OUTPUT)
+        return self._model()
+
+    def _model(self) -> onnx.ModelProto:
+        q, graph = self.q, self.graph
+        ends = ((q.layers[0].name, q.layers[0].shape), (OUTPUT, q.layers[-1].shape))
+        images, logits = (
+            helper.make_tensor_value_info(
+                name,
+                TensorProto.FLOAT,
+                [n if n >= 0 else "batch" if n == -1 else None for n in shape],
+            )
+            for name, shape in ends
+        )
+        used = {name for node in graph.nodes for name in node.input}
+        constants = [each for name, each in graph.constants.items() if name in used]
+        standard = [helper.make_opsetid("", graph.opset)]
+        custom = [helper.make_opsetid(name, 1) for name in {n.domain for n in graph.nodes} if name]
+        model = helper.make_model(
+            helper.make_graph(graph.nodes, "bittrue", [images], [logits], constants),
+            opset_imports=standard + custom,
+            ir_version=max(helper.find_min_ir_version_for(standard), 4),
+            producer_name="bittrue",
+            producer_version=version("bittrue"),
+        )
+        metadata = {
+            "bittrue": {
+                "version": METADATA_VERSION,
+                "target": asdict(q.target),
+                "bits": q.scheme.bits,
+            },
+            "classes": q.classes,
+            "preprocessing": q.preprocessing and asdict(q.preprocessing),
+        }
+        helper.set_model_props(model, {k: json.dumps(v) for k, v in metadata.items() if v})
+        try:
+            onnx.checker.check_model(model)
+        except onnx.checker.ValidationError as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(
+                f"The model cannot be written in opset {graph.opset}: {cause}"
+            ) from None
+        return model

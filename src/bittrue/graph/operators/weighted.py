@@ -1,0 +1,159 @@
+"""Operators with parameters. Their layers hold the parameters and pass them in."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bittrue.graph.operators.base import Call, Emit, Operator
+from bittrue.numerics.activations import Simulated, decode
+
+
+@dataclass(frozen=True)
+class Product(Operator):
+    """Takes an input, a weight whose first axis is the output channel, and perhaps a bias."""
+
+    has_integer_kernel = True
+
+    def gradients(
+        self, grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]
+    ) -> tuple[Tensor | None, ...]:
+        raise NotImplementedError
+
+    def keeping_bytes(self, x: Simulated, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The same as calling it, but the backward pass rebuilds the input from its codes."""
+        values, scale, low = x.values.to(weight.dtype), x.grid.scale.detach(), x.grid.low.detach()
+        return _KeepBytes.apply(values, weight, bias, self, x.bytes(), scale, low)
+
+
+class _KeepBytes(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, product: Product, *coded: Tensor
+    ) -> Tensor:
+        ctx.product = product
+        ctx.save_for_backward(weight, *coded)
+        return product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, codes, scale, low = ctx.saved_tensors
+        x = decode(codes, scale, low, weight.dtype)
+        wanted = list(ctx.needs_input_grad[:3])
+        return *ctx.product.gradients(grad, x, weight, wanted), None, None, None, None
+
+
+@dataclass(frozen=True)
+class Conv(Product):
+    kind = "conv"
+    captures = ("conv2d",)
+
+    kernel: tuple[int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+    groups: int
+
+    @classmethod
+    def lift(cls, call: Call) -> Self | None:
+        if len(call.shape) != 4:
+            return None
+        _, _, height, width = call.input_shapes[1]
+        dilation = call.pair("dilation")
+        if call["padding"] == "same":
+            total = (dilation[0] * (height - 1), dilation[1] * (width - 1))
+            if total[0] % 2 or total[1] % 2:
+                return None
+            padding = (total[0] // 2, total[1] // 2)
+        else:
+            padding = (0, 0) if call["padding"] == "valid" else call.pair("padding")
+        return cls((height, width), call.pair("stride"), padding, dilation, call["groups"])
+
+    def __call__(self, *inputs: Any) -> Tensor:
+        x, weight, bias = (*inputs, None)[:3]
+        return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+
+    def gradients(
+        self, grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]
+    ) -> tuple[Tensor | None, ...]:
+        geometry = (self.stride, self.padding, self.dilation, False, (0, 0), self.groups)
+        grads = torch.ops.aten.convolution_backward(
+            grad, x, weight, [len(weight)], *geometry, wanted
+        )
+        return tuple(each if want else None for each, want in zip(grads, wanted, strict=True))
+
+    def write(self, emit: Emit, *inputs: str) -> str:
+        return emit(
+            "Conv",
+            *inputs,
+            kernel_shape=self.kernel,
+            strides=self.stride,
+            pads=self.padding * 2,
+            dilations=self.dilation,
+            group=self.groups,
+        )
+
+
+@dataclass(frozen=True)
+class Linear(Product):
+    """On matrices. Capture puts reshapes around a linear layer whose input has more axes."""
+
+    kind = "linear"
+    captures = ("linear",)
+
+    @classmethod
+    def lift(cls, call: Call) -> Self | None:
+        return cls() if len(call.input_shapes[1]) == 2 else None
+
+    def __call__(self, *inputs: Any) -> Tensor:
+        return F.linear(*inputs)
+
+    def gradients(
+        self, grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]
+    ) -> tuple[Tensor | None, ...]:
+        return (
+            grad @ weight if wanted[0] else None,
+            grad.T @ x if wanted[1] else None,
+            grad.sum(0) if wanted[2] else None,
+        )
+
+    def write(self, emit: Emit, *inputs: str) -> str:
+        return emit("Gemm", *inputs, transB=1)
+
+
+@dataclass(frozen=True)
+class BatchNorm(Operator):
+    """A batch norm that follows no convolution: it deploys as a gain and an offset."""
+
+    kind = "batch_norm"
+    captures = ("batch_norm", "_native_batch_norm_legit_no_training")
+    reproducible = True
+
+    @classmethod
+    def lift(cls, call: Call) -> Self | None:
+        return None if call.arguments.get("training") or call.item else cls()
+
+    def __call__(self, *inputs: Any) -> Tensor:
+        x, gain, offset = inputs
+        return x * gain + offset
+
+    def write(self, emit: Emit, *inputs: str) -> str:
+        x, gain, offset = inputs
+        return emit("Add", emit("Mul", x, gain), offset)
+
+
+@dataclass(frozen=True)
+class Stored(Operator):
+    """A parameter or buffer that a float operator reads."""
+
+    kind = "constant"
+    overwritable = False
+    reproducible = True
+
+    def __call__(self, *inputs: Any) -> Tensor:
+        return inputs[0]
+
+    def write(self, emit: Emit, *inputs: str) -> str:
+        return emit("Identity", *inputs)

@@ -1,0 +1,58 @@
+"""Integer and fused arithmetic, reproduced exactly with float tensors."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+EXACT_IN_FLOAT32 = 2**24
+
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+def fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
+    """`a * b + c` with one rounding to float32, as a processor's fused multiply-add gives it."""
+    return (a.double() * b + c).float()
+
+
+def _largest_sum(weight: Tensor, reach: int) -> float:
+    """A bound on every partial sum of products with codes up to `reach` in magnitude."""
+    return (
+        float(torch.linalg.vector_norm(weight, 1, dim=tuple(range(1, weight.ndim))).max()) * reach
+    )
+
+
+def count_pieces(weight: Tensor, bias: Tensor | None, reach: int) -> int:
+    """Into how many runs of input channels to split a layer so that float32 sums stay exact.
+
+    0 means that no split will do.
+    """
+    largest_bias = 0 if bias is None else float(bias.abs().max())
+    if _largest_sum(weight, reach) + largest_bias < EXACT_IN_FLOAT32:
+        return 1
+    for pieces in (2, 4, 8, 16, 32):
+        if all(_largest_sum(part, reach) < EXACT_IN_FLOAT32 for part in weight.chunk(pieces, 1)):
+            return pieces
+    return 0
+
+
+def exact_sums(
+    product: Product, codes: Tensor, weight: Tensor, bias: Tensor | None, pieces: int
+) -> Tensor:
+    """An integer convolution or matrix product plus its integer bias, rounded once to float32."""
+    if not (codes.is_cpu and pieces):
+        # GPU libraries may choose Winograd or FFT algorithms, whose error float64 makes harmless.
+        wide_bias = None if bias is None else bias.double()
+        return product(codes.double(), weight.double(), wide_bias).round_().float()
+    # NNPACK convolves by Winograd's algorithm too.
+    with torch.backends.nnpack.flags(enabled=False):
+        if pieces == 1:
+            return product(codes, weight, None if bias is None else bias.float())
+        by_group = codes.unflatten(1, (-1, weight.shape[1]))
+        parts = zip(by_group.chunk(pieces, 2), weight.chunk(pieces, 1), strict=True)
+        total, *rest = (product(x.flatten(1, 2), w, None).double() for x, w in parts)
+    if bias is not None:
+        rest.append(bias.view(-1, *[1] * (total.ndim - 2)))
+    for part in rest:
+        total += part
+    return total.float()

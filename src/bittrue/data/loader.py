@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bittrue.data.dali import DaliViews
 from bittrue.data.images import ImageSet
 from bittrue.data.order import Shuffle
 from bittrue.data.settings import DEFAULTS, DataSettings
@@ -59,7 +60,13 @@ class Loader:
         self.indices: Indices = np.empty(0, np.int64)
         """Where in `images` the batch that was yielded last came from."""
         self._workers = worker_count(settings.workers)
-        self._views = Views(images, preprocessing, train, settings)
+        if settings.data_backend == "native":
+            self._views = Views(images, preprocessing, train, settings)
+        else:
+            self._views = DaliViews(
+                images, preprocessing, train, settings, batch_size=batch_size, device=self.device
+            )
+            self._workers = min(self._workers, 1)  # DALI has threads of its own.
         self.set_epoch(0)
 
     @property

@@ -37,14 +37,13 @@ def from_dataset(dataset: Any, classes: Sequence[str] | None = None) -> ImageSet
     if targets is None or getattr(dataset, "target_transform", None):
         targets = [dataset[row][1] for row in range(len(dataset))]
     labels = [int(target) for target in targets]
-    if classes is None:
-        classes = getattr(dataset, "classes", range(max(labels) + 1))
-    if min(labels) < 0 or max(labels) >= len(classes):
+    names = classes or getattr(dataset, "classes", None) or range(max(labels) + 1)
+    if min(labels) < 0 or max(labels) >= len(names):
         raise InputError(
             f"The Dataset's labels run from {min(labels)} to {max(labels)}, "
-            f"but there are {len(classes)} classes."
+            f"but there are {len(names)} classes."
         )
-    return ImageSet.of(store, labels, map(str, classes))
+    return ImageSet.of(store, labels, map(str, names))
 
 
 class _Noise(Store):

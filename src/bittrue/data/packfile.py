@@ -16,6 +16,7 @@ from bittrue.errors import InputError
 VERSION = "1"
 HEADER_BYTES = 4096
 """The header is written last, into room that is kept for it. Pixels start here."""
+_PREAMBLE = (HEADER_BYTES - 8).to_bytes(8, "little")
 
 Sample = tuple[str, int, Picture]
 """Name, label and picture."""
@@ -39,7 +40,7 @@ def write_pack(path: Path, splits: Mapping[Split, tuple[list[str], Iterable[Samp
     with path.open("wb") as file:
         file.seek(HEADER_BYTES)
         for split, (classes, samples) in splits.items():
-            names, labels, sides = [], [], []
+            names, labels, sides = [], [], list[int]()
             for name, label, picture in samples:
                 file.write(np.ascontiguousarray(picture).data)
                 names.append(name)
@@ -59,9 +60,6 @@ def write_pack(path: Path, splits: Mapping[Split, tuple[list[str], Iterable[Samp
         }
         file.seek(0)
         file.write(_PREAMBLE + json.dumps(header).encode().ljust(HEADER_BYTES - len(_PREAMBLE)))
-
-
-_PREAMBLE = (HEADER_BYTES - 8).to_bytes(8, "little")
 
 
 def is_pack(path: Path) -> bool:

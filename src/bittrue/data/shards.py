@@ -49,8 +49,8 @@ def read_shards(paths: list[Path]) -> dict[Split, Callable[[], ImageSet]]:
     groups: dict[Split, list[Path]] = {}
     for path in paths:
         words = [*re.findall("[a-z]+", path.name.lower()), path.parent.name.lower()]
-        split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "train")
-        groups.setdefault(split, []).append(path)
+        word = next((word for word in words if word in SPLIT_NAMES), "train")
+        groups.setdefault(SPLIT_NAMES[word], []).append(path)
     return {split: partial(_index, group) for split, group in groups.items()}
 
 
@@ -70,7 +70,8 @@ def _index(paths: list[Path]) -> ImageSet:
 
 
 def _samples(path: Path) -> Iterator[tuple[tarfile.TarInfo, str]]:
-    images, labels = {}, {}
+    images: dict[str, tarfile.TarInfo] = {}
+    labels: dict[str, str] = {}
     try:
         with tarfile.open(path, "r:") as tar:
             for member in tar:

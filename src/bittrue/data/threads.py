@@ -32,7 +32,8 @@ def thread_pool(workers: int) -> Iterator[ThreadPoolExecutor | None]:
     try:
         yield pool
     finally:
-        pool.shutdown(cancel_futures=True)
+        # No waiting: the garbage collector may close an abandoned loop from one of these threads.
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def map_ahead(

@@ -46,16 +46,20 @@ class Views:
 
     def fill(self, order: Order) -> None:
         """Carries out an order, in place."""
+        self.load(order)
+        if self.train and not self.random_crops:
+            order.pixels[:] = transforms.pad_and_crop(order.pixels, order.draws)
+            flipped = self.flipped(order.draws)
+            order.pixels[flipped] = transforms.mirror(order.pixels[flipped])
+
+    def load(self, order: Order) -> None:
+        """The work that is done image by image."""
         for slot, index in enumerate(order.indices.tolist()):
             picture = self._picture(index)
             if picture is None:
                 order.indices[slot], picture = self._stand_in(index)
             if picture is not None:
                 order.pixels[slot] = self._crop(picture, order.draws[slot])
-        if self.train and not self.random_crops:
-            order.pixels[:] = transforms.pad_and_crop(order.pixels, order.draws)
-            flipped = self.flipped(order.draws)
-            order.pixels[flipped] = transforms.mirror(order.pixels[flipped])
 
     def flipped(self, draws: NDArray[np.float64]) -> NDArray[np.bool_]:
         return (draws[..., -1] < 0.5) & self.flips

@@ -6,6 +6,7 @@ from statistics import fmean
 import torch
 from torch import Tensor, nn
 
+from bittrue.data.transforms import SMALL_SIDE
 from bittrue.errors import InputError
 from bittrue.models.head import count_outputs, find_head
 from bittrue.models.head import replace_head as replace_head
@@ -16,8 +17,6 @@ from bittrue.models.settings import ModelSettings
 from bittrue.models.sources import create
 from bittrue.models.weights import initialise, load_weights, read_weights, unwrapped
 from bittrue.preprocessing import Preprocessing
-
-UNCROPPED_SIDE = 64
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,8 @@ def build_model(settings: ModelSettings, *, seed: int = 0) -> FloatModel:
             weights = unwrapped(weights, module)
             _fit_head_to(weights, module, example)
             load_weights(module, weights, str(source))
+        if getattr(module, "aux_logits", False):
+            module.aux_logits = False  # type: ignore[assignment]  # Inceptions train on tuples.
         outputs = count_outputs(module, example)
         resized = settings.num_classes not in (None, outputs)
         if settings.num_classes and resized:
@@ -86,7 +87,7 @@ def _preprocessing(own: Preprocessing, settings: ModelSettings) -> Preprocessing
         mean, std = (fmean(mean),), (fmean(std),)
     elif settings.channel_order == "bgr":
         mean, std = mean[::-1], std[::-1]
-    crop_pct = 1.0 if max(size) <= UNCROPPED_SIDE else own.crop_pct
+    crop_pct = 1.0 if max(size) <= SMALL_SIDE else own.crop_pct
     return replace(
         own,
         size=size,

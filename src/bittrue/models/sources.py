@@ -1,12 +1,13 @@
 """The places that an `--arch` can name: timm, torchvision, a user's file, or this package."""
 
-import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import timm
 import torch
@@ -74,7 +75,7 @@ def _from_timm(arch: str, settings: ModelSettings) -> Created:
     if not timm.is_model(name) or ("." in name and name not in timm.list_pretrained()):
         raise _unknown_model(arch)
     config = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
-    options = {}
+    options: dict[str, Any] = {}
     if settings.image_size and config.fixed_input_size:
         options["img_size"] = settings.image_size
     if len(settings.mean or settings.std or ()) == 1:
@@ -124,8 +125,11 @@ def _from_file(arch: str) -> Created:
     path = Path(file).expanduser()
     if not path.is_file():
         raise InputError(f"There is no model file {file!r}.")
+    # Registered, because dataclasses and torch.compile look a class's module up by name.
+    code = sys.modules[f"bittrue_user_{path.stem}"] = ModuleType(f"bittrue_user_{path.stem}")
+    code.__file__, names = str(path.absolute()), vars(code)
     with _users_code(path):
-        names = runpy.run_path(str(path), run_name=path.stem)
+        exec(compile(path.read_bytes(), str(path), "exec"), names)
     if not callable(names.get(name)):
         public = [key for key, value in names.items() if callable(value) and key[0] != "_"]
         raise unknown(f"class or function in {file}:", name, public)
@@ -154,16 +158,12 @@ def _users_code(path: Path) -> Iterator[None]:
 
 
 def _brings_weights(module: nn.Module, build: Callable[[], nn.Module]) -> bool:
-    """True if batch norm has seen data or, without any, if the weights ignore the seed."""
-    means = [value for key, value in module.named_buffers() if key.endswith("running_mean")]
-    if means:
-        return any(mean.any() for mean in means)
+    """True if the first layer's weights are the same when it is built under another seed."""
     seed = (torch.initial_seed() + 1) % 2**63
     torch.default_generator.manual_seed(seed)
     again = build()
-    if torch.initial_seed() != seed:  # The code seeds itself, so equal weights prove nothing.
-        return False
+    if torch.initial_seed() != seed:
+        # The code seeds itself, so equal weights prove nothing. A probe in __init__ counts 1.
+        return any(n > 1 for key, n in module.named_buffers() if key.endswith("batches_tracked"))
     pairs = zip(module.parameters(), again.parameters(), strict=True)
-    return next(
-        (torch.equal(first, second) for first, second in pairs if first.ndim in (2, 4)), False
-    )
+    return next((torch.equal(one, other) for one, other in pairs if one.ndim in (2, 4)), False)

@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import nn
 
+from bittrue.training.cluster import Cluster
 from bittrue.training.settings import Saving
 from bittrue.training.state import load_state, save_state
 
 # Gets the model, the number of the epoch if one has just ended, and whether it is the best yet.
-ModelWriter = Callable[[nn.Module, int | None, bool], None]
+ModelWriter = Callable[[Any, int | None, bool], None]
 
 
 @dataclass
@@ -26,8 +27,8 @@ class Checkpoints:
     def is_due(self) -> bool:
         return monotonic() - self._saved_at >= 60 * self.minutes
 
-    def load(self) -> dict[str, Any] | None:
-        return load_state(self.state_file) if self.state_file.exists() else None
+    def load(self, cluster: Cluster) -> dict[str, Any] | None:
+        return load_state(self.state_file) if cluster.sees(self.state_file) else None
 
     def save(
         self, state: dict[str, Any], model: nn.Module, epoch: int | None, is_best: bool

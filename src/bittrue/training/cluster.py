@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
 T = TypeVar("T")
+Model = TypeVar("Model", bound=nn.Module)
 
 
 class Cluster:
@@ -49,7 +51,7 @@ class Cluster:
         """Whether this is the one process that writes and prints."""
         return self.rank == 0
 
-    def place(self, model: nn.Module) -> nn.Module:
+    def place(self, model: Model) -> Model:
         """Moves a model to this process's device and memory format, in place."""
         for tensor in model.to(self.device).parameters():
             tensor.data = self.place_images(tensor.data)
@@ -94,6 +96,13 @@ class Cluster:
         if self.fabric:
             dist.all_gather_object(values, value, group=self._hosts)
         return values
+
+    def sees(self, path: Path) -> bool:
+        """Whether a file exists. No process goes on to write it before all have looked."""
+        seen = set(self.gather(path.exists()))
+        if len(seen) > 1:
+            raise InputError(f"Not every machine sees {path}. Resuming needs a shared folder.")
+        return seen.pop()
 
     def average(self, tensors: Iterable[Tensor]) -> None:
         """Replaces each tensor by its mean over all processes."""

@@ -1,6 +1,7 @@
 """Progress on standard error: bars in a terminal, plain lines elsewhere."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from rich.console import Console
@@ -44,8 +45,17 @@ class Display:
         self, items: Iterable[T], label: str, total: int | None = None, done: int = 0
     ) -> Iterator[T]:
         """Yields `items` under a bar."""
-        if not self.console.is_terminal or self.console.quiet or self._bar:
-            yield from items
+        with self.counting(label) as report:
+            report(done, total)
+            for count, item in enumerate(items, done + 1):
+                yield item
+                report(count, total)
+
+    @contextmanager
+    def counting(self, label: str) -> Iterator[Callable[[int, int | None], None]]:
+        """Shows a bar, and yields a function to be told how much is done out of how much."""
+        if not self.console.is_terminal or self.console.quiet:
+            yield lambda done, total: None
             return
         self._bar = bar = Progress(
             TextColumn("{task.description}", markup=False),
@@ -58,12 +68,10 @@ class Display:
             redirect_stdout=False,
             refresh_per_second=4,
         )
-        task = bar.add_task(label, total=total, completed=done, figures="")
+        task = bar.add_task(label, total=None, figures="")
         bar.start()
         try:
-            for item in items:
-                yield item
-                bar.advance(task)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
         finally:
             self.close()
 

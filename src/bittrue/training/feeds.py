@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
+from bittrue.batches import images_of
+from bittrue.data.images import UNLABELLED
 from bittrue.errors import InputError
 from bittrue.training.cluster import Cluster
-from bittrue.training.objective import UNLABELLED
 from bittrue.training.seeds import reseed
 from bittrue.training.settings import Recipe, portion
 
@@ -123,13 +124,12 @@ def repeatable(source: Any, recipe: Recipe) -> Iterable[Any]:
 
 def as_batch(batch: Any) -> Batch:
     """Images and labels, from either that pair or images alone."""
-    images, *rest = batch if isinstance(batch, tuple | list) else (batch,)
-    if not isinstance(images, Tensor) or not images.is_floating_point():
-        found = images.dtype if isinstance(images, Tensor) else type(images).__name__
-        raise InputError(f"A batch must be float images, or (images, labels); not {found}.")
-    if not rest:
-        return images, torch.full((len(images),), UNLABELLED)
-    return images, torch.as_tensor(rest[0]).long()
+    images = images_of(batch)
+    if not images.is_floating_point():
+        raise InputError(f"Batches must hold normalised float images, not {images.dtype}.")
+    if isinstance(batch, tuple | list) and len(batch) > 1:
+        return images, torch.as_tensor(batch[1]).long()
+    return images, torch.full((len(images),), UNLABELLED)
 
 
 def _is_indexed(source: object) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
+from bittrue.data.images import UNLABELLED
 from bittrue.errors import InputError, unknown
 from bittrue.training.checkpoints import Checkpoints
 from bittrue.training.cluster import Cluster
@@ -19,7 +20,6 @@ from bittrue.training.feeds import Batch, any_feed, as_batch, validation_batches
 from bittrue.training.history import History
 from bittrue.training.loop import Outcome, Trainer
 from bittrue.training.methods import Method
-from bittrue.training.objective import UNLABELLED
 from bittrue.training.settings import Hardware, Recipe
 from bittrue.training.validation import Validation
 

@@ -72,7 +72,7 @@ class Trainer:
 
     def run(self, start: Score | None = None) -> Outcome:
         """Trains, and leaves the best weights in the model. `start` is its score now, if known."""
-        state = self.checkpoints.load() if self.checkpoints else None
+        state = self.checkpoints.load(self.cluster) if self.checkpoints else None
         if state:
             self.load_state_dict(state)
             self.display.say(f"Resuming {self.history.stage} at step {self.step}.")

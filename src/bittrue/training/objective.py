@@ -4,9 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bittrue.data.images import UNLABELLED
 from bittrue.training.settings import Recipe
-
-UNLABELLED = -1
 
 
 def label_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bittrue.data.images import UNLABELLED
 from bittrue.errors import InputError
 from bittrue.training.cluster import Cluster
 from bittrue.training.feeds import as_batch
-from bittrue.training.objective import UNLABELLED, label_loss
+from bittrue.training.objective import label_loss
 from bittrue.training.stopwatch import Stopwatch
 
 

@@ -1,0 +1,107 @@
+"""The files of a run."""
+
+import json
+import re
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from bittrue.errors import InputError, RunError
+from bittrue.files import atomic
+from bittrue.graph.checkpoint import save
+from bittrue.graph.model import QuantizedModel
+from bittrue.pipeline.config import CONFIG_FILE, Config
+from bittrue.training.settings import Saving
+
+
+def require_free(out: str | None) -> None:
+    path = Path(out).expanduser() if out else None
+    if path and path.exists() and (not path.is_dir() or any(path.iterdir())):
+        resume = f", or continue it with --resume {out}" if (path / CONFIG_FILE).exists() else ""
+        raise InputError(f"{out} exists and is not empty. Choose another --out{resume}.")
+
+
+def claim(config: Config) -> Path:
+    """Makes the folder of a new run, and writes its settings there."""
+    require_free(config.run.out)
+    if config.run.out:
+        path = Path(config.run.out).expanduser()
+    else:
+        data = re.sub(r"[^\w-]+", "-", Path(str(config.run.data)).absolute().stem)
+        path = new_folder(f"{data}-{config.quantization.bits}")
+    with atomic(path / CONFIG_FILE) as scratch:
+        scratch.write_text(config.to_yaml(), encoding="utf-8")
+    return path
+
+
+def new_folder(name: str) -> Path:
+    """Makes runs/NAME, or else runs/NAME-2 and so on."""
+    Path("runs").mkdir(exist_ok=True)
+    for number in count(1):
+        path = Path("runs", name if number == 1 else f"{name}-{number}")
+        try:
+            path.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return path
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    saving: Saving
+    is_writer: bool
+    """Whether this process is the one that writes."""
+
+    @property
+    def calibrated(self) -> Path:
+        return self.path / "calibrated.safetensors"
+
+    def state_file(self, stage: str) -> Path:
+        return self.path / "resume" / f"{stage}.safetensors"
+
+    def save(self, q: QuantizedModel, name: str) -> None:
+        if not self.is_writer or self.saving.no_checkpoints:
+            return
+        path = self.path / f"{name}.safetensors"
+        try:
+            save(q, path)
+        except (OSError, SafetensorError) as error:
+            raise RunError(
+                f"Can't write {path}: {error}. Earlier checkpoints are intact."
+            ) from error
+
+    def save_progress(self, q: QuantizedModel, epoch: int | None, is_best: bool) -> None:
+        """Writes the last model, and whichever others the rules keep."""
+        self.save(q, "last")
+        if is_best:
+            self.save(q, "best")
+        if epoch is None:
+            return
+        if self.saving.keep_last or self._is_milestone(epoch):
+            self.save(q, f"epoch-{epoch}")
+        expired = epoch - self.saving.keep_last
+        if self.saving.keep_last and not self._is_milestone(expired):
+            (self.path / f"epoch-{expired}.safetensors").unlink(missing_ok=True)
+
+    def _is_milestone(self, epoch: int) -> bool:
+        return bool(self.saving.keep_every) and epoch % self.saving.keep_every == 0
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        with atomic(self.path / "summary.json") as scratch:
+            scratch.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+
+    def sweep(self) -> None:
+        """Removes the half-written files that a killed process left."""
+        for folder in (self.path, self.path / "resume") if self.is_writer else ():
+            for leftover in folder.glob(".*.partial"):
+                leftover.unlink()
+
+    def release(self) -> None:
+        """Frees a folder that has only settings in it, so that a corrected command can use it."""
+        if self.is_writer and [file.name for file in self.path.iterdir()] == [CONFIG_FILE]:
+            (self.path / CONFIG_FILE).unlink()

@@ -1,0 +1,145 @@
+"""A whole run: from the settings to a verified file and its summary."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from torch import Tensor
+
+from bittrue.deploy.export import export, file_name
+from bittrue.deploy.latency import latency
+from bittrue.deploy.verify import Verification, verify
+from bittrue.errors import InputError
+from bittrue.graph.model import QuantizedModel
+from bittrue.pipeline.config import Config
+from bittrue.pipeline.folder import RunFolder, claim, require_free
+from bittrue.pipeline.job import Job
+from bittrue.pipeline.plan import check_start, make_plan
+from bittrue.pipeline.stages import Stages
+from bittrue.pipeline.start import open_start
+from bittrue.training.cluster import Cluster
+from bittrue.training.history import check_tensorboard
+from bittrue.training.scores import Score, Scorer
+from bittrue.training.signals import Interrupted
+
+SUMMARY_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    summary: dict[str, Any]
+    """As in `summary.json`."""
+    verification: Verification
+
+
+def run(
+    settings: Mapping[str, Any], *, may_train: bool = True, resume: bool = False
+) -> Result | None:
+    """Does a run from flat `settings`. Of several processes, only the main one gets the result."""
+    began = perf_counter()
+    config = Config.of(settings if may_train else {**settings, "epochs": 0, "float_epochs": None})
+    # Whatever can be refused is refused before other processes start and a folder is made.
+    if not resume:
+        require_free(config.run.out)
+    if config.logging.tensorboard:
+        check_tensorboard()
+    start = open_start(config, settings.keys())
+    check_start(config, start, may_train)
+    prepared = start.saved or start.prepare(start.module, start.scheme)
+
+    cluster = Cluster(config.hardware)
+    plan = make_plan(config, start, cluster.world_size)
+    folder = _open_folder(plan.config, cluster, resume)
+    job = Job(plan.config, start, cluster, folder)
+    job.display.say(_opening(job))
+    stages = Stages(job, plan)
+    try:
+        with cluster.running():
+            q = stages.run(prepared)
+            damaged = {
+                name: why for each in cluster.gather(job.damaged()) for name, why in each.items()
+            }
+    except InputError:
+        if not resume:
+            folder.release()
+        raise
+    except Interrupted as stop:
+        if not cluster.is_main:
+            return None  # A failing exit would have the main process killed while it saves.
+        raise Interrupted(f"{stop} Continue with: bittrue train --resume {folder.path}") from None
+    if not cluster.is_main:
+        return None
+
+    folder.save(q, "best")
+    verification, deployed = _deploy(job, q, stages.scores)
+    summary = _summary(job, q, stages.scores, resume)
+    summary["deployed"] |= deployed
+    summary["verify"] = verification.summary()
+    summary["damaged"] = damaged | job.damaged()
+    summary["seconds"] = round(perf_counter() - began, 1)
+    folder.write_summary(summary)
+    return Result(summary, verification)
+
+
+def _open_folder(config: Config, cluster: Cluster, resume: bool) -> RunFolder:
+    path = config.run.out if resume or not cluster.is_main else str(claim(config))
+    folder = RunFolder(Path(str(cluster.gather(path)[0])), config.saving, cluster.is_main)
+    folder.sweep()
+    return folder
+
+
+def _opening(job: Job) -> str:
+    sizes = [f"{len(images)} {name}" for name, images in vars(job.start.splits).items() if images]
+    where = f"{job.cluster.world_size} x {job.cluster.device.type}"
+    return f"{job.folder.path}: {', '.join(sizes)} images, {job.start.outputs} classes, on {where}."
+
+
+def _deploy(
+    job: Job, q: QuantizedModel, scores: dict[str, Score]
+) -> tuple[Verification, dict[str, Any]]:
+    """Exports and verifies. The same pass scores the file and, if it is still unscored, `q`."""
+    job.display.say("Exporting and verifying.")
+    files = export(q, job.folder.path / file_name(q), **asdict(job.config.export))
+    ours, theirs = Scorer(job.scoring.reference), Scorer(job.scoring.reference)
+    latest: list[Tensor] = []
+
+    def score_both(deployed_logits: Tensor, batch: Any) -> None:
+        theirs.add(deployed_logits, batch)
+        ours.add(latest.pop(), batch)
+
+    with q.register_forward_hook(lambda _, __, logits: latest.append(logits)):
+        verification = verify(q, files[0], job.all_scored_batches("verifying"), score_both)
+    if job.config.training.epochs:
+        scores.setdefault("trained", ours.score())
+    scores["deployed"] = theirs.score()
+    return verification, {
+        "files": [file.name for file in files],
+        "bytes": sum(file.stat().st_size for file in files),
+        **latency(q, files[0]),
+    }
+
+
+def _summary(job: Job, q: QuantizedModel, scores: dict[str, Score], resume: bool) -> dict[str, Any]:
+    summary: dict[str, Any] = {
+        "version": SUMMARY_VERSION,
+        "out": str(job.folder.path),
+        "target": q.scheme.target,
+        "bits": q.scheme.bits,
+        "classes": job.start.outputs,
+        "split": job.split,
+        "images": scores["deployed"].images,
+        **{stage: score.figures() for stage, score in scores.items()},
+        "finished": all(outcome.finished for outcome in job.outcomes.values()),
+        "float_layers": q.float_operators(),
+        "notes": [*job.notes, *q.notes],
+    }
+    if job.outcomes and "trained" in summary:
+        summary["trained"]["epoch"] = list(job.outcomes.values())[-1].best_epoch
+    if resume:
+        summary["resumed_at_step"] = 0
+    for stage, outcome in job.outcomes.items():
+        if outcome.resumed_at_step is not None:
+            summary |= {"resumed_at_step": outcome.resumed_at_step, "resumed_in": stage}
+    return summary

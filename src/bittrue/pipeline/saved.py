@@ -1,0 +1,52 @@
+"""Opening a checkpoint or an exported file, with what it needs to read photos."""
+
+import logging
+from pathlib import Path
+
+from bittrue.data.transforms import SMALL_SIDE
+from bittrue.deploy.runtime import OnnxRuntime, open_file
+from bittrue.errors import InputError
+from bittrue.graph.checkpoint import load
+from bittrue.graph.model import QuantizedModel
+from bittrue.preprocessing import Preprocessing
+
+log = logging.getLogger(__name__)
+
+SavedModel = QuantizedModel | OnnxRuntime
+
+
+def checkpoint_path(name: str) -> Path:
+    """A run folder stands for its best checkpoint."""
+    path = Path(name).expanduser()
+    return path / "best.safetensors" if path.is_dir() else path
+
+
+def open_checkpoint(name: str) -> QuantizedModel:
+    q = load(checkpoint_path(name))
+    if not q.calibrated:
+        raise InputError(f"{name} was saved before calibration. Run `bittrue calibrate --from` it.")
+    return q
+
+
+def open_model(name: str) -> SavedModel:
+    path = Path(name).expanduser()
+    return open_file(path) if path.suffix.lower() == ".onnx" else open_checkpoint(name)
+
+
+def shapes_of(model: SavedModel) -> tuple[tuple[int, ...], int]:
+    """The shape of one image, and the number of outputs."""
+    if isinstance(model, QuantizedModel):
+        return tuple(model.layers[0].shape[1:]), model.layers[-1].shape[1]
+    return tuple(model.session.get_inputs()[0].shape[1:]), model.session.get_outputs()[0].shape[1]
+
+
+def preprocessing_of(model: SavedModel) -> Preprocessing:
+    """The model's own. One that was prepared in Python without any gets the default."""
+    if model.preprocessing:
+        return model.preprocessing
+    shape, _ = shapes_of(model)
+    if len(shape) != 3 or shape[0] != 3:
+        raise InputError(f"The model reads {shape} and has no preprocessing: give `prepare` one.")
+    log.warning("The model was prepared without preprocessing, so ImageNet's is used.")
+    crop_pct = 1.0 if max(shape[1:]) <= SMALL_SIDE else Preprocessing.crop_pct
+    return Preprocessing(size=(shape[1], shape[2]), crop_pct=crop_pct)

@@ -15,7 +15,9 @@ def check_tensorboard() -> None:
     try:
         import tensorboard  # noqa: F401
     except ImportError as error:
-        raise InputError("TensorBoard is not installed: pip install tensorboard") from error
+        raise InputError(
+            "TensorBoard is not installed: pip install 'bittrue[tensorboard]'"
+        ) from error
 
 
 class History:

@@ -67,14 +67,17 @@ class QdqWriter(Writer):
         # Each reader gets a node of its own, to fuse with.
         return self.emit("DequantizeLinear", self.results[name], *self.grid_of(name))
 
+    def _works_on_codes(self, grid: Grid) -> bool:
+        return self.q.target.clip_codes and grid.format.bits <= 8
+
     def move(self, layer: Layer) -> str:
         (source,) = layer.inputs
-        if grid_owner(self.layers, source).quantizer is None:
+        if (grid := self.grid(source)) is None:
             return super().move(layer)
         if isinstance(layer.op, Dropout):
             return self.results[source]
         scale, zero_point = self.grid_of(source)
-        if isinstance(layer.op, Pad) and self.q.target.clip_codes:
+        if isinstance(layer.op, Pad) and self._works_on_codes(grid):
             codes = layer.op.write(self.emit, self.results[source], zero_point)
         else:
             moved = layer.op.write(self.emit, self.read(source))
@@ -91,7 +94,7 @@ class QdqWriter(Writer):
         self.graph.constant(grid.zero_point, zero_point, dtype)
         ends = tuple(int(each + grid.zero_point) for each in (allowed.low, allowed.high))
         narrower = ends != grid.format.storage_range
-        on_codes = self.q.target.clip_codes and grid.format.bits <= 8
+        on_codes = self._works_on_codes(grid)
         if not on_codes:
             result = self._clip_floats(layer, result, allowed)
         codes = self.emit("QuantizeLinear", result, scale, zero_point)

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from bittrue.deploy.writer import METADATA_VERSION
-from bittrue.errors import InputError
+from bittrue.errors import InputError, RunError
 from bittrue.preprocessing import Preprocessing
 
 # These compute nothing, whatever their type.
@@ -35,11 +35,18 @@ class Census(NamedTuple):
 
 
 def session(model: bytes, options: ort.SessionOptions | None = None) -> ort.InferenceSession:
-    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    try:
+        return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # Its error types have no base class of their own.
+        raise RunError(f"onnxruntime cannot load the file: {error}") from error
 
 
 def feed(session: ort.InferenceSession, images: Tensor) -> dict[str, Any]:
-    return {session.get_inputs()[0].name: images.detach().float().cpu().contiguous().numpy()}
+    (expected,) = session.get_inputs()
+    if list(images.shape[1:]) != expected.shape[1:]:
+        sizes = f"{expected.shape[1:]}, not {list(images.shape[1:])}"
+        raise InputError(f"The file takes images of shape {sizes}: it is another model's.")
+    return {expected.name: images.detach().float().cpu().contiguous().numpy()}
 
 
 class OnnxRuntime:

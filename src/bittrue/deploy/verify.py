@@ -69,8 +69,9 @@ class Verification:
 
     def __str__(self) -> str:
         floats = ", ".join(f"{count} {name}" for name, count in self.float_operators.items())
+        verdict = "Verified" if self.ok else "Verification failed"
         lines = [
-            f"{'Verified' if self.ok else 'Verification failed'} on {self.runtime}, {self.processor}",
+            f"{verdict} on {self.runtime}, {self.processor}.",
             f"Standard: {self.standard}. {self.mismatches} mismatches, and the same top class on "
             f"{self.agreeing} of {self.images} images.",
             f"Operators: {self.integer_ops} integer, {self.float_ops} float"

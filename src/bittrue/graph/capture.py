@@ -33,7 +33,7 @@ def capture(program: ExportedProgram) -> tuple[list[Layer], Origins]:
     """The layers in running order."""
     builder = _Builder(program)
     specs = program.graph_signature.output_specs
-    results = zip(program.graph.output_node().args[0], specs, strict=True)  # type: ignore[arg-type]
+    results = zip(program.graph.output_node().args[0], specs, strict=True)
     outputs = [node for node, spec in results if spec.kind == OutputKind.USER_OUTPUT]
     outputs = [node for node in outputs if isinstance(node, fx.Node)]
     if len(outputs) != 1:

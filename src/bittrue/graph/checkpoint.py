@@ -98,7 +98,7 @@ def _read(path: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         with safe_open(path, "pt") as file:
             if KEY not in (file.metadata() or {}):
                 raise InputError(
-                    f"{path} holds weights but no bittrue model. Give it as --pretrained, with --arch."
+                    f"{path} holds weights but no model. Give it as --pretrained, with --arch."
                 )
             header = json.loads(file.metadata()[KEY])
             if header["version"] > VERSION:
@@ -127,7 +127,7 @@ def _describe(layer: Layer) -> dict[str, Any]:
                 "ceiling": each.ceiling,
             }
     if isinstance(layer, Normalized) and layer.norm is not None:
-        entry["norm"] = {"eps": layer.norm.eps, "momentum": layer.norm.momentum, "live": layer.live}
+        entry["norm"] = {"eps": layer.norm.eps, "momentum": layer.norm.momentum, "fold": layer.fold}
     if isinstance(layer, Constant):
         entry["trained"] = isinstance(layer.value, nn.Parameter)
     return entry
@@ -158,7 +158,7 @@ def _rebuild(entry: dict[str, Any], prefix: str, tensors: dict[str, Tensor]) -> 
         statistics = tensors[prefix + "norm.running_mean"], tensors[prefix + "norm.running_var"]
         norm = make_norm(*statistics, len(layer.shape) == 4, saved["eps"], saved["momentum"])
         norm.weight, norm.bias = parameter("norm.weight"), parameter("norm.bias")
-        layer.attach(norm, saved["live"])
+        layer.attach(norm, saved["fold"])
     return layer
 
 

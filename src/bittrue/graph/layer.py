@@ -73,6 +73,10 @@ class Layer(nn.Module):
             result = clip(result)
         if self.quantizer is None:
             return result
+        if self.quantizer.observer:
+            self.quantizer.observer(result.detach())
+        if self.quantizer.delayed:
+            return self.clip(result) if self.clip else result
         owned = result if self.op.overwritable else result.clone()
         return quantize_in_place(owned, self.quantizer.grid())
 

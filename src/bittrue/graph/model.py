@@ -48,7 +48,7 @@ class QuantizedModel(nn.Module):
         for layer in layers:
             layer.target = target
 
-    def walk(self, images: Value, step: Callable[..., Value]) -> Value:
+    def walk(self, images: Any, step: Callable[..., Value]) -> Value:
         """Calls `step(layer, *inputs)` for each layer in order, and returns the last result."""
         values: dict[str, Value] = {}
         for layer in self.layers:

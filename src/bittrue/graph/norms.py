@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from bittrue.graph.layer import Layer
+from bittrue.graph.scheme import BnFold
 
 
 def make_norm(
@@ -20,10 +21,14 @@ class Normalized(Layer):
     """A layer that may have a batch norm. Only a live one updates its statistics in `train()`."""
 
     norm: _BatchNorm | None
-    live: bool
+    fold: BnFold
 
-    def attach(self, norm: _BatchNorm | None, live: bool = False) -> None:
-        self.norm, self.live = norm, live
+    def attach(self, norm: _BatchNorm | None, fold: BnFold = "static") -> None:
+        self.norm, self.fold = norm, fold
+
+    @property
+    def live(self) -> bool:
+        return self.fold != "static"
 
     @property
     def updating_norm(self) -> _BatchNorm | None:

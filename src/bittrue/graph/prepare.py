@@ -15,7 +15,7 @@ from bittrue.graph.model import QuantizedModel
 from bittrue.graph.norms import Normalized
 from bittrue.graph.operators.pointwise import Identity
 from bittrue.graph.placement import place
-from bittrue.graph.scheme import Bits, Scheme
+from bittrue.graph.scheme import Bits, BnFold, Scheme
 from bittrue.graph.tracing import trace
 from bittrue.graph.widths import check_bits
 from bittrue.preprocessing import Preprocessing
@@ -28,11 +28,17 @@ def check_scheme(scheme: Scheme) -> Target:
     target = load_target(scheme.target)
     for bits in (scheme.bits, *scheme.layer_bits.values()):
         check_bits(bits, target)
+    weights, activations = target.weights, target.activations
     if scheme.per_tensor:
-        target = replace(target, weights=replace(target.weights, per_channel=()))
+        weights = replace(weights, per_channel=())
+    if scheme.per_channel_depthwise and "depthwise" not in weights.per_channel:
+        weights = replace(weights, per_channel=(*weights.per_channel, "depthwise"))
+    if scheme.narrow_range is not None:
+        weights = replace(weights, narrow="always" if scheme.narrow_range else "never")
+        activations = replace(activations, narrow=scheme.narrow_range)
     if scheme.symmetric:
-        target = replace(target, activations=replace(target.activations, symmetric=True))
-    return target
+        activations = replace(activations, symmetric=True)
+    return replace(target, weights=weights, activations=activations)
 
 
 def prepare(
@@ -67,7 +73,7 @@ def prepare(
 
     for layer in layers:
         if isinstance(layer, Normalized):
-            layer.live = _bn_fold(scheme) != "static"
+            layer.fold = _bn_fold(scheme)
     q = QuantizedModel(place(layers, scheme, rules), scheme, rules, classes, preprocessing)
     for key, tensor in q.state_dict(keep_vars=True).items():
         for name, shape in origins.get(id(tensor), ()):
@@ -76,7 +82,7 @@ def prepare(
     return q.to(device).train(model.training)
 
 
-def _bn_fold(scheme: Scheme) -> str:
+def _bn_fold(scheme: Scheme) -> BnFold:
     bits = Bits.parse(scheme.bits)
     eight_or_more = bits.weights and min(bits.weights, bits.activations or 8) >= 8
     return scheme.bn_fold or ("static" if eight_or_more else "live")

@@ -7,7 +7,7 @@ from typing import Literal
 from bittrue.errors import InputError
 
 LEVEL_SETS = ("binary", "ternary", "shift1", "shift2")
-BnFold = Literal["static", "live"]
+BnFold = Literal["static", "live", "one-conv", "two-conv", "ti"]
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,17 @@ class Scheme:
     layer_bits: dict[str, str] = field(default_factory=dict)
     """Other bits for the layers whose module name matches a pattern: {"layer4.*": "w8a8"}."""
     bn_fold: BnFold | None = None
-    """Batch norm in training: static keeps its statistics, live updates them. By default
-    static at 8 bits and live below."""
+    """Batch norm in training: static keeps its statistics. live, which is MindSpore's
+    one-conv fold, updates them. two-conv and ti take them from a second, float convolution, as
+    MindSpore and TI do. By default static at 8 bits and live below."""
     ranges: Literal["learned", "fixed"] = "learned"
     """Whether training moves the ranges that calibration found."""
     per_tensor: bool = False
     """One range for all of a layer's weights, instead of one for each channel."""
+    per_channel_depthwise: bool = False
+    """One range for each channel of depthwise weights, on targets where that is a choice."""
+    narrow_range: bool | None = None
+    """Whether to leave out the lowest code. By default only weights from 8 bits up do."""
     symmetric: bool = False
     """Activation ranges without a zero point, even where the target allows one."""
 

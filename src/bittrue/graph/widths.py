@@ -53,9 +53,10 @@ def weight_format(bits: Bits, target: Target) -> Format:
         return Format.of_levels(bits.levels)
     rules, width = target.weights, weight_width(bits.weights, target)
     half = 2 ** (width - 1)
+    narrow = rules.narrow == "always" or (rules.narrow == "from_8_bits" and width >= 8)
     return Format(
         bits=width,
-        low=-half + (rules.symmetric and rules.narrow and width >= 8),
+        low=-half + narrow,
         high=half - 1,
         zero_point=0 if rules.symmetric else None,
         rounding=rules.rounding,
@@ -67,12 +68,14 @@ def activation_format(bits: int, non_negative: bool, target: Target) -> Format:
     rules, half = target.activations, 2 ** (bits - 1)
     low = -half if rules.signed else 0
     high = low + 2 * half - 1
+    middle, low = low + half, low + rules.narrow
+    zero_point: int | None
     if rules.symmetric and rules.signed:
         low, zero_point = (0 if non_negative else low), 0
     elif non_negative:
         zero_point = low
     else:
-        zero_point = low + half if rules.symmetric else None
+        zero_point = middle if rules.symmetric else None
     return Format(
         bits=bits,
         low=low,

@@ -51,10 +51,11 @@ def _quantize_in_place(
 @kernel
 def _gradients(grad: Tensor, residue: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     wide, residue = grad.float(), residue.float()
-    inside = torch.where(residue.abs() < ABOVE, wide, 0.0)
+    inside = residue.abs() < ABOVE
+    rounded = torch.where(inside, wide * residue, 0.0).sum() / RESIDUE_UNITS
     below = torch.where(residue == BELOW, wide, 0.0).sum()
     above = torch.where(residue == ABOVE, wide, 0.0).sum()
-    return inside.to(grad.dtype), (inside * residue).sum() / RESIDUE_UNITS, below, above
+    return torch.where(inside, grad, 0.0), rounded, below, above
 
 
 @kernel

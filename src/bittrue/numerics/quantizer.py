@@ -1,6 +1,7 @@
 """Ranges that can be learned, and that no optimizer step can make invalid."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -61,6 +62,8 @@ def covering_grid(format: Format, low: Tensor, high: Tensor) -> Grid:
         zero_point = (format.low - (low / scale).round()).clamp(format.low, format.high)
     else:
         below, above = format.zero_point - format.low, format.high - format.zero_point
+        # The top of a power-of-two range is itself a power of two, one step above the last code.
+        above += format.power_of_two
         scale = torch.maximum(high / above, -low / below) if below else high / above
         scale = scale.clamp(MIN_SCALE, MAX_SCALE)
         zero_point = torch.full_like(scale, format.zero_point)
@@ -90,6 +93,10 @@ class Quantizer(nn.Module):
         """`ceiling` caps the top of the range, so that the grid's clamp can act as a ReLU6."""
         super().__init__()
         self.format, self.channels, self.learned, self.ceiling = format, channels, learned, ceiling
+        self.observer: Callable[[Tensor], None] | None = None
+        """In training, is shown each activation before it is rounded, and may move the range."""
+        self.delayed = False
+        """While this is set, training passes values through unrounded."""
         shape = (channels, 1) if channels else ()
         self.register_buffer("start_scale", torch.zeros(shape))
         self.register_buffer("start_zero_point", torch.zeros(shape))

@@ -17,8 +17,8 @@ class Weights:
     )
     """The layers whose weights have one range for each output channel."""
     symmetric: bool = True
-    narrow: bool = True
-    """From 8 bits up, leave out the lowest code: -127 to 127."""
+    narrow: Literal["from_8_bits", "always", "never"] = "from_8_bits"
+    """When to leave out the lowest code, as in -127 to 127."""
     signed: bool = True
     """Store 8-bit weights as int8, rather than as uint8 around 128."""
     rounding: Rounding = "even"
@@ -28,6 +28,8 @@ class Weights:
 class Activations:
     bits: tuple[int, ...] = (8,)
     symmetric: bool = False
+    narrow: bool = False
+    """Leave out the lowest code."""
     signed: bool = False
     """Store codes in a signed type."""
     rounding: Rounding = "even"
@@ -42,7 +44,8 @@ class Target:
     activations: Activations = field(default_factory=Activations)
     power_of_two: bool = False
     """Whether every scale must be a power of two."""
-    bias: Literal["int32", "float"] = "int32"
+    bias: Literal["int32", "narrow", "float"] = "int32"
+    """A narrow bias has only as many significant bits as the weights, as TI's kernels need."""
     integer_bits: int = 8
     """The widest tensors that the runtime has integer kernels for."""
     quantized_operators: tuple[str, ...] = ()

@@ -23,7 +23,7 @@ class Reshape(Move):
     kind = "reshape"
     captures = (
         *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "_unsafe_view"),
-        *("contiguous", "clone", "alias", "to", "type_as"),
+        *("contiguous", "clone", "alias", "to", "type_as", "slice", "expand"),
     )
 
     shape: Shape
@@ -34,6 +34,8 @@ class Reshape(Move):
 
     @classmethod
     def lift(cls, call: Call) -> Self | None:
+        if call.name in ("slice", "expand") and call.shape != call.input_shapes[0]:
+            return None
         return cls.to(call.shape) if sum(size < 0 for size in call.shape) <= 1 else None
 
     def __call__(self, *inputs: Any) -> Tensor:

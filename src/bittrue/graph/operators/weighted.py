@@ -72,7 +72,7 @@ class Conv(Product):
         return cls((height, width), call.pair("stride"), padding, dilation, call["groups"])
 
     def __call__(self, *inputs: Any) -> Tensor:
-        x, weight, bias = (*inputs, None)[:3]
+        x, weight, bias = inputs[0], inputs[1], inputs[2] if len(inputs) > 2 else None
         return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
     def gradients(

@@ -1,0 +1,67 @@
+import onnx
+import pytest
+import torch
+from nets import Residual, calibrated, conv_bn, exported, images
+
+import bittrue
+
+
+def corrupt(path, name, factor):
+    model = onnx.load(path)
+    (tensor,) = [each for each in model.graph.initializer if each.name == name]
+    tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * factor, name))
+    onnx.save(model, path)
+
+
+@pytest.mark.parametrize(
+    ("options", "scale", "factor", "layer"),
+    [
+        ({}, "expand.0.scale", 1.01, "expand.0"),
+        ({}, "b.0.weight.scale", 1.01, "b.0"),
+        ({}, "add.scale", 1.01, "add"),
+        ({}, "images.scale", 1.01, "images"),
+        ({}, "head.weight.scale", 1.01, "head"),
+        ({"bits": "w4"}, "b.0.weight.scale", 1.01, "b.0"),
+        ({"target": "tensorrt"}, "a.0.scale", 1.1, "a.0"),
+    ],
+)
+def test_a_corrupted_scale_fails_and_names_its_layer(options, scale, factor, layer, tmp_path):
+    torch.manual_seed(0)
+    q = calibrated(Residual(), **options)
+    path = exported(q, tmp_path)
+    corrupt(path, scale, factor)
+    result = bittrue.verify(q, path, [images()])
+    assert not result.ok and result.mismatches > 0
+    assert result.first_mismatch.name == layer and f"is {layer}:" in str(result)
+
+
+def test_a_silent_fall_back_to_float_fails(tmp_path):
+    q = calibrated(Residual())
+    path = exported(q, tmp_path)
+    model = onnx.load(path)
+    index, conv = next((i, n) for i, n in enumerate(model.graph.node) if n.op_type == "Conv")
+    barrier = onnx.helper.make_node("Sum", [conv.input[0]], ["barred"])
+    conv.input[0] = "barred"
+    model.graph.node.insert(index, barrier)
+    onnx.save(model, path)
+    result = bittrue.verify(q, path, [images()])
+    assert not result.ok and result.float_ops and "where 7 should" in str(result)
+
+
+def test_it_never_passes_by_comparing_nothing(tmp_path):
+    q = calibrated(Residual())
+    with pytest.raises(bittrue.InputError, match="at least one image"):
+        bittrue.verify(q, exported(q, tmp_path), [])
+
+
+def test_files_of_other_models_are_told_apart(tmp_path):
+    path = exported(calibrated(Residual()), tmp_path)
+    assert not bittrue.verify(calibrated(Residual()), path, [images()]).ok
+    for other in (Residual(width=4), conv_bn(3, 4)):
+        with pytest.raises(bittrue.InputError, match="another model's"):
+            bittrue.verify(calibrated(other), path, [images()])
+    with pytest.raises(bittrue.InputError, match="another model's"):
+        bittrue.verify(calibrated(Residual(), images(size=20)), path, [images(size=20)])
+    path.write_bytes(path.read_bytes()[:500])
+    with pytest.raises(bittrue.InputError, match="truncated"):
+        bittrue.verify(calibrated(Residual()), path, [images()])

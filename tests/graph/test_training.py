@@ -1,0 +1,154 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from nets import (
+    Net,
+    Residual,
+    calibrated,
+    constants,
+    conv_bn,
+    exported,
+    images,
+    run_file,
+    train_steps,
+)
+from torch import nn
+
+from bittrue.graph.operators.moves import MaxPool
+from bittrue.graph.operators.weighted import Conv, Linear
+from bittrue.numerics.activations import quantize_in_place
+from bittrue.numerics.formats import Format
+from bittrue.numerics.quantizer import Grid
+
+
+def bytes_kept(model, x):
+    sizes = {}
+
+    def note(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        logits = model.train()(x)
+    assert logits.requires_grad
+    return sum(sizes.values())
+
+
+def test_activations_are_kept_as_bytes():
+    model, x = Residual(), images(8, 32)
+    assert bytes_kept(calibrated(model, x), x) < 0.35 * bytes_kept(model, x)
+
+
+@pytest.mark.parametrize("per_tensor", [False, True])
+@pytest.mark.parametrize("bn_fold", ["static", "live"])
+def test_gradients_on_fine_grids_are_the_float_ones(bn_fold, per_tensor):
+    torch.manual_seed(0)
+    x = images(16)
+    q = calibrated(Residual(), x, bits="w16", bn_fold=bn_fold, per_tensor=per_tensor).train()
+    reference = copy.deepcopy(q)
+    reference.quantizing = False
+    for model in (q, reference):
+        F.cross_entropy(model(x), torch.arange(16) % 5).backward()
+    for ours, theirs in zip(q.parameters(), reference.parameters(), strict=True):
+        assert ours.grad is not None
+        if theirs.grad is not None:
+            # A few values cross a ReLU's corner, and the rest agree to about 2**-15.
+            assert (ours.grad - theirs.grad).norm() < 0.03 * theirs.grad.norm() + 1e-6
+
+
+@pytest.mark.parametrize(
+    ("op", "input_shape", "weight_shape"),
+    [
+        (Conv((3, 3), (2, 1), (1, 2), (1, 2), 2), (2, 4, 9, 9), (6, 2, 3, 3)),
+        (Linear(), (5, 4), (6, 4)),
+    ],
+)
+def test_inputs_rebuilt_from_bytes_give_the_same_gradients(op, input_shape, weight_shape):
+    leaves = [torch.randn(shape).requires_grad_() for shape in (input_shape, weight_shape, 6)]
+    grid = Grid(*torch.tensor([0.02, -100, 155]), Format(bits=8, low=0, high=255))
+    x, (weight, bias) = quantize_in_place(leaves[0] * 1, grid), leaves[1:]
+    results = op.keeping_bytes(x, weight, bias), op(x.values, weight, bias)
+    found, expected = (
+        torch.autograd.grad(each.square().sum(), leaves, retain_graph=True) for each in results
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_lean_max_pooling_has_the_usual_gradient():
+    x, y = (images().requires_grad_() for _ in range(2))
+    MaxPool((3, 3), (2, 2), (1, 1), (1, 1), True)(x).square().sum().backward()
+    F.max_pool2d(y, 3, 2, 1, 1, True).square().sum().backward()
+    assert torch.equal(x.grad, y.grad)
+
+
+@pytest.mark.parametrize("per_tensor", [False, True])
+@pytest.mark.parametrize("bn_fold", ["static", "live"])
+@pytest.mark.parametrize("bits", ["w8a8", "w4a4"])
+def test_degenerate_batch_norms_train_and_export(bits, bn_fold, per_tensor, tmp_path):
+    torch.manual_seed(0)
+    model = Residual()
+    norm = model.b[1]
+    norm.weight.data[:3] = torch.tensor([0, 1e-12, -1])
+    norm.running_var[3] = 0
+    q = calibrated(model, bits=bits, bn_fold=bn_fold, per_tensor=per_tensor)
+    for trained in (False, True):
+        path = exported(q, tmp_path)
+        assert all((value > 0).all() for name, value in constants(path).items() if "scale" in name)
+        assert torch.equal(run_file(path, images()), q(images()))
+        if not trained:
+            assert train_steps(q, steps=1).isfinite()
+            assert all(each.grad.isfinite().all() for each in q.parameters())
+            assert q.named_layers()["b.0"].norm.weight[0] != 0
+
+
+@pytest.mark.parametrize("per_tensor", [False, True])
+def test_a_bias_survives_nearly_dead_weights(per_tensor, tmp_path):
+    conv = nn.Conv2d(3, 2, 3)
+    conv.weight.data[: 1 + per_tensor] *= 1e-8
+    conv.bias.data[0] = 5
+    q = calibrated(nn.Sequential(conv), per_tensor=per_tensor)
+    path = exported(q, tmp_path)
+    deployed = run_file(path, images())
+    assert torch.equal(deployed, q(images()))
+    assert (deployed[:, 0] - 5).abs().max() < 0.05
+    assert abs(constants(path)["0.bias"]).max() <= 2**30
+
+
+@pytest.mark.parametrize("rate", [1e3, 1e12])
+def test_a_huge_rate_and_a_dead_branch_leave_ranges_valid(rate, tmp_path):
+    dead = nn.Conv2d(3, 4, 1, bias=False)
+    nn.init.zeros_(dead.weight)
+    q = calibrated(Net(lambda net, x: net.live(x) + net.dead(x), live=conv_bn(3, 4), dead=dead))
+    train_steps(q, steps=5, optimizer=torch.optim.SGD(q.range_parameters(), rate))
+    for each in q.quantizers():
+        assert (each.grid().scale > 0).all() and each.grid().scale.isfinite().all()
+    assert torch.equal(run_file(exported(q, tmp_path), images()), q(images()))
+
+
+@pytest.mark.parametrize(("ranges", "moved"), [("learned", True), ("fixed", False)])
+def test_ranges_learn_only_when_asked(ranges, moved):
+    q = calibrated(Residual(), ranges=ranges)
+    before = [each.grid().scale.clone() for each in q.quantizers()]
+    train_steps(q)
+    same = [torch.equal(a, b.grid().scale) for a, b in zip(before, q.quantizers(), strict=True)]
+    assert sum(same) <= 2 if moved else all(same)  # A ReLU6's range may rest at 6.
+
+
+def test_evaluation_keeps_no_graph_and_changes_nothing():
+    q = calibrated(Residual(), bits="w4a4")
+    before = copy.deepcopy(q.state_dict())
+    with torch.autocast("cpu", torch.bfloat16):
+        under_autocast = q(images())
+    assert not under_autocast.requires_grad and torch.equal(under_autocast, q(images()))
+    assert all(torch.equal(value, before[key]) for key, value in q.state_dict().items())
+
+
+def test_evaluation_follows_every_change_of_the_weights():
+    q = calibrated(Residual())
+    before = q(images())
+    q.weighted_layers()[1].weight.data.mul_(-1)
+    assert not torch.equal(q(images()), before)
+    q.weighted_layers()[1].weight.data.mul_(-1)
+    assert torch.equal(q(images()), before)

@@ -1,0 +1,99 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from bittrue.numerics.activations import RESIDUE_UNITS, decode, quantize_in_place
+from bittrue.numerics.compiled import MIN_FUSED_SIZE
+from bittrue.numerics.formats import Format
+from bittrue.numerics.quantizer import Grid
+from bittrue.numerics.weights import quantize_weight
+
+# The first runs as written, and the second is compiled.
+SHAPES = [(3, 5, 7, 7), (9, 21, 17, 13)]
+assert torch.Size(SHAPES[0]).numel() < MIN_FUSED_SIZE < torch.Size(SHAPES[1]).numel()
+
+
+def rounded(steps):
+    return steps + (steps.round() - steps).detach()
+
+
+def leaves(*values):
+    return [torch.as_tensor(value).clone().requires_grad_() for value in values]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("bits", "zero_point"), [(2, 0), (4, 7), (8, 0), (8, 131), (16, 999)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_activations_match_plain_autograd(shape, bits, zero_point, layout):
+    torch.manual_seed(bits)
+    top = 2**bits - 1
+    start = (torch.randn(shape).contiguous(memory_format=layout), 3.0 / top)
+    start += (float(-zero_point), float(top - zero_point))
+    upstream = torch.randn(shape)
+
+    x, scale, low, high = plain = leaves(*start)
+    expected = rounded(torch.clamp(x / scale, low, high)) * scale
+    expected.backward(upstream)
+    x, scale, low, high = fused = leaves(*start)
+    result = quantize_in_place(x * 1, Grid(scale, low, high, Format(bits=bits, low=0, high=top)))
+    result.values.backward(upstream)
+
+    assert torch.equal(result.values, expected)
+    torch.testing.assert_close(fused[0].grad, plain[0].grad)
+    torch.testing.assert_close(fused[2].grad, plain[2].grad, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(fused[3].grad, plain[3].grad, rtol=1e-4, atol=1e-5)
+    # Residues are stored to half a unit, and those errors add up as a random walk.
+    stored = 2 * upstream.norm() / RESIDUE_UNITS
+    summed = 1e-6 * top * upstream.norm()
+    assert (fused[1].grad - plain[1].grad).abs() < stored + summed
+    if bits <= 8:
+        assert torch.equal(decode(result.bytes(), scale, low, torch.float32), expected)
+        assert torch.equal(result._replace(codes=None).bytes(), result.codes)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("bits", [2, 8])
+def test_weights_match_plain_autograd(shape, bits):
+    torch.manual_seed(bits)
+    half, column = 2 ** (bits - 1), (shape[0], 1)
+    weight = torch.randn(shape).contiguous(memory_format=torch.channels_last)
+    ends = torch.full(column, -1.0 * half), torch.full(column, half - 1.0)
+    start = (weight, torch.randn(column) * half, torch.rand(column), *ends)
+    upstream = torch.randn(shape)
+
+    weight, to_steps, to_real, low, high = plain = leaves(*start)
+    expected = torch.clamp(rounded(weight.flatten(1) * to_steps), low - 1e-3, high + 1e-3)
+    expected = (rounded(expected) * to_real).view(shape)
+    expected.backward(upstream)
+    weight, to_steps, to_real, low, high = fused = leaves(*start)
+    grid = Grid(to_real, low, high, Format(bits=bits, low=-half, high=half - 1))
+    result = quantize_weight(weight, to_steps, to_real, grid, 0.5, torch.float32)
+    result.backward(upstream)
+
+    torch.testing.assert_close(result, expected)
+    for ours, theirs in zip(fused, plain, strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-5 * half * 10)
+
+
+WITHOUT_COMPILER = """
+import torch
+from nets import Residual, calibrated, images, train_steps
+x = images(8, 64)
+assert train_steps(calibrated(Residual(), x), x).isfinite()
+"""
+
+
+def test_training_runs_without_a_compiler_and_says_so_once(tmp_path, request):
+    environment = os.environ | {
+        "CXX": str(tmp_path / "no-compiler"),
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path),
+        "PYTHONPATH": str(request.config.rootpath / "tests"),
+    }
+    run = subprocess.run(
+        [sys.executable, "-c", WITHOUT_COMPILER], env=environment, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr
+    assert run.stderr.count("Training runs unfused") == 1

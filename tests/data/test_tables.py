@@ -32,6 +32,11 @@ def test_tables_as_people_save_them(table, labelled, text):
     assert images.picture(0).shape == (40, 48, 3)
 
 
+def test_a_likely_typing_slip_is_pointed_out(table, caplog):
+    assert open_for_evaluation(table("a/000.jpg,rose\na/001.jpg,Rose")).classes == ["Rose", "rose"]
+    assert "only in letter case" in caplog.text
+
+
 def test_numbered_classes_and_a_split_column(table):
     rows = "path,label,split\na/000.jpg,10,train\na/001.jpg,2,Train\na/002.jpg,10.0,valid"
     data = open_data(table(rows))

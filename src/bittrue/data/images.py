@@ -3,6 +3,7 @@
 import logging
 import unicodedata
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -85,6 +86,9 @@ class ImageSet:
         classes = sorted(set(labels))
         if all(name.isdecimal() for name in classes):
             classes.sort(key=lambda name: (len(name), name))
+        spellings = Counter(name.casefold() for name in classes)
+        if twins := [name for name in classes if spellings[name.casefold()] > 1]:
+            log.warning("These classes differ only in letter case: %r.", twins[:6])
         number = {name: label for label, name in enumerate(classes)}
         return cls.of(store, [number[name] for name in labels], classes)
 

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from bittrue.data.dali import DaliViews
@@ -22,9 +20,11 @@ from bittrue.preprocessing import Preprocessing
 
 BATCHES_AHEAD = 2
 
-Indices = NDArray[np.int64]
-Plan = tuple[Indices, NDArray[np.float64]]
-"""A batch's images, and the random numbers for each."""
+
+class Batch(NamedTuple):
+    order: Order
+    images: Tensor
+    """NHWC: the normalised result for a CPU, and the order's bytes for any other device."""
 
 
 class Loader:
@@ -57,16 +57,17 @@ class Loader:
         self.images, self.preprocessing, self.settings = images, preprocessing, settings
         self.batch_size, self.train, self.seed = batch_size, train, seed
         self.device, self.rank, self.world_size = torch.device(device), rank, world_size
-        self.indices: Indices = np.empty(0, np.int64)
+        self.indices = np.empty(0, np.int64)
         """Where in `images` the batch that was yielded last came from."""
         self._workers = worker_count(settings.workers)
         if settings.data_backend == "native":
             self._views = Views(images, preprocessing, train, settings)
+            self._parts = max(self._workers, 1)
         else:
             self._views = DaliViews(
                 images, preprocessing, train, settings, batch_size=batch_size, device=self.device
             )
-            self._workers = min(self._workers, 1)  # DALI has threads of its own.
+            self._parts = 1  # DALI spreads a batch over threads of its own.
         self.set_epoch(0)
 
     @property
@@ -88,16 +89,20 @@ class Loader:
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         copier = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        # All workers share each batch, so memory does not grow with their number.
-        with (
-            thread_pool(self._workers) as workers,
-            thread_pool(self._workers and BATCHES_AHEAD) as assemblers,
-        ):
-            assemble = partial(self._assemble, workers)
-            for batch in map_ahead(assemblers, assemble, self._plans(), BATCHES_AHEAD):
-                self.indices, images, labels = batch
-                if len(labels):
-                    yield self._deliver(images, labels, copier)
+        # All workers share each batch, so that the batches in memory do not grow with their number.
+        size = math.ceil(self.batch_size / self._parts)
+        jobs = (
+            (batch, slice(start, start + size))
+            for batch in self._empty_batches()
+            for start in range(0, len(batch.images), size)
+        )
+        with thread_pool(self._workers) as pool:
+            ahead = BATCHES_AHEAD * math.ceil(self.batch_size / size)
+            for (order, images), part in map_ahead(pool, self._fill, jobs, ahead):
+                if part.stop >= len(images) and (sound := order.indices != SKIPPED).any():
+                    self.indices = order.indices[sound]
+                    labels = torch.from_numpy(self.images.labels[self.indices])
+                    yield self._deliver(images if sound.all() else images[sound], labels, copier)
 
     def _batch_starts(self) -> range:
         total = self.batch_size * self.world_size
@@ -106,44 +111,51 @@ class Loader:
             stop -= (self._stop - self._start) % total
         return range(self._start + self.rank * self.batch_size, stop, total)
 
-    def _plans(self) -> Iterator[Plan]:
+    def _empty_batches(self) -> Iterator[Batch]:
         shuffle, stop = Shuffle(len(self.images), self.seed, self._epoch), self._stop
         for start in self._batch_starts():
             positions = range(start, min(start + self.batch_size, stop))
             visits = shuffle.visits(positions) if self.train else np.array(positions)
-            yield visits % len(self.images), shuffle.draws(visits, DRAWS)
+            shape = (len(visits), *self.preprocessing.size)
+            if self.device.type == "cpu":
+                pixels = np.empty((*shape, 3), np.uint8)
+                images = _huge_page_floats((*shape, len(self.preprocessing.mean)))
+            else:
+                pinned = self.device.type == "cuda"
+                images = torch.empty(*shape, 3, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+                pixels = images.numpy()
+            order = Order(visits % len(self.images), shuffle.draws(visits, DRAWS), pixels)
+            yield Batch(order, images)
 
-    def _assemble(
-        self, workers: ThreadPoolExecutor | None, plan: Plan
-    ) -> tuple[Indices, Tensor, Tensor]:
-        indices, draws = plan
-        pinned = self.device.type == "cuda"
-        shape = (len(indices), *self.preprocessing.size, 3)
-        images = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        order = Order(indices, draws, images.numpy())
-        step = math.ceil(len(indices) / max(self._workers, 1))
-        parts = [order[start : start + step] for start in range(0, len(indices), step)]
-        list(map_ahead(workers, self._views.fill, parts, len(parts)))
-        if SKIPPED in indices:
-            indices, images = indices[indices != SKIPPED], images[indices != SKIPPED]
-        labels = torch.from_numpy(self.images.labels[indices])
+    def _fill(self, job: tuple[Batch, slice]) -> tuple[Batch, slice]:
+        (order, images), part = job
+        self._views.fill(order[part])
         if self.device.type == "cpu":
-            images = normalise(images, self.preprocessing)
-        return indices, images, labels.pin_memory() if pinned else labels
+            normalise(torch.from_numpy(order.pixels[part]), self.preprocessing, out=images[part])
+        return job
 
     def _deliver(
         self, images: Tensor, labels: Tensor, copier: torch.cuda.Stream | None
     ) -> tuple[Tensor, Tensor]:
         if self.device.type == "cpu":
-            return images, labels
+            return images.permute(0, 3, 1, 2), labels
         if copier is None:
             images, labels = images.to(self.device), labels.to(self.device)
         else:
             # On a stream of its own, the copy overlaps the step that the GPU is still running.
             with torch.cuda.stream(copier):
-                images, labels = (t.to(self.device, non_blocking=True) for t in (images, labels))
+                images = images.to(self.device, non_blocking=True)
+                labels = labels.pin_memory().to(self.device, non_blocking=True)
             compute = torch.cuda.current_stream(self.device)
             compute.wait_stream(copier)
             images.record_stream(compute)
             labels.record_stream(compute)
         return normalise(images, self.preprocessing), labels
+
+
+def _huge_page_floats(shape: tuple[int, ...]) -> Tensor:
+    """NumPy asks for huge pages, which spares a batch thousands of page faults."""
+    count = math.prod(shape)
+    memory = np.empty(count + 16, np.float32)
+    skip = -memory.ctypes.data % 64 // 4  # BLAS may round differently at another alignment.
+    return torch.from_numpy(memory[skip : skip + count].reshape(shape))

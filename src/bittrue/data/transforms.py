@@ -21,8 +21,6 @@ CROP_ATTEMPTS = 10
 CROP_DRAWS = 2 + 2 * CROP_ATTEMPTS
 """The random numbers that `random_box` uses."""
 MAX_ASPECT = 8
-CACHE_FLOATS = 2**17
-"""A CPU normalises this many values at a time, so that all three passes stay in its cache."""
 
 
 class Box(NamedTuple):
@@ -40,7 +38,8 @@ def resize(picture: Picture, size: tuple[int, int], interpolation: Interpolation
     picture = np.array(picture, order="C")
     if picture.shape[:2] == size:
         return picture
-    batch = torch.from_numpy(picture).unsqueeze(0).permute(0, 3, 1, 2)
+    # NumPy makes the views, because each torch call lets go of the GIL and queues for it again.
+    batch = torch.from_numpy(picture.reshape(1, *picture.shape).transpose(0, 3, 1, 2))
     if interpolation == "nearest":
         batch = F.interpolate(batch, size, mode="nearest-exact")
     else:
@@ -100,7 +99,7 @@ def mirror(pictures: Picture) -> Picture:
     return torch.from_numpy(pictures).flip(-2).numpy()
 
 
-def normalise(batch: Tensor, preprocessing: Preprocessing) -> Tensor:
+def normalise(batch: Tensor, preprocessing: Preprocessing, out: Tensor | None = None) -> Tensor:
     """uint8 RGB NHWC to float32 NCHW, in channels-last memory on the same device."""
     if len(preprocessing.mean) == 1:
         red, green, blue = batch.int().unbind(3)  # Pillow's luma, to the bit
@@ -108,21 +107,9 @@ def normalise(batch: Tensor, preprocessing: Preprocessing) -> Tensor:
     elif preprocessing.channel_order == "bgr":
         batch = batch.flip(3)
     scale, shift = _row_constants(preprocessing, batch.device)
-    rows = batch.flatten(2).flatten(0, 1)
-    if batch.is_cpu:
-        floats, step = _large_floats(rows.shape), max(1, CACHE_FLOATS // rows.shape[1])
-    else:
-        floats, step = torch.empty_like(rows, dtype=torch.float32), len(rows)
-    for source, target in zip(rows.split(step), floats.split(step), strict=True):
-        target.copy_(source).mul_(scale).add_(shift)
-    return floats.view(batch.shape).permute(0, 3, 1, 2)
-
-
-def _large_floats(shape: torch.Size) -> Tensor:
-    """NumPy asks for huge pages, which spares a batch thousands of page faults."""
-    memory = torch.from_numpy(np.empty(shape.numel() + 16, np.float32))
-    skip = -memory.data_ptr() % 64 // 4  # BLAS may round differently at another alignment.
-    return torch.from_numpy(memory.numpy()[skip : skip + shape.numel()]).view(shape)
+    floats = batch.float() if out is None else out.copy_(batch)
+    floats.view(-1, len(scale)).mul_(scale).add_(shift)
+    return floats.permute(0, 3, 1, 2)
 
 
 @cache

@@ -7,6 +7,7 @@ import torchvision
 from nets import Residual, calibrated, exported, images, run_file, train_steps
 
 import bittrue
+from bittrue.training.replay import Replayed
 
 pytestmark = [
     pytest.mark.gpu,
@@ -58,3 +59,21 @@ def test_a_step_never_waits_for_the_device(bits, dtype):
         torch.cuda.set_sync_debug_mode("default")
     assert all(each.grad.dtype == torch.float32 for each in q.parameters())
     assert all(each.grad.isfinite().all() for each in q.parameters())
+
+
+@pytest.mark.parametrize("bits", ["w8a8", "w4a4"])
+def test_replaying_gives_the_same_training(bits):
+    torch.manual_seed(0)
+    plain = calibrated(Residual().cuda(), images().cuda(), bits=bits).train()
+    recorded = copy.deepcopy(plain)
+    for model in (plain, Replayed(recorded)):
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            for step, count in enumerate((8, 8, 3, 8)):
+                optimizer.zero_grad()
+                for part in range(2):
+                    with torch.autocast("cuda", torch.bfloat16):
+                        logits = model(images(count, seed=2 * step + part).cuda())
+                    logits.float().square().mean().backward()
+                optimizer.step()
+    torch.testing.assert_close(recorded.state_dict(), plain.state_dict())

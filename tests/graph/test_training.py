@@ -16,11 +16,9 @@ from nets import (
 )
 from torch import nn
 
+from bittrue.graph import lean
+from bittrue.graph.activation import Activation
 from bittrue.graph.operators.moves import MaxPool
-from bittrue.graph.operators.weighted import Conv, Linear
-from bittrue.numerics.activations import quantize_in_place
-from bittrue.numerics.formats import Format
-from bittrue.numerics.quantizer import Grid
 
 
 def bytes_kept(model, x):
@@ -42,7 +40,7 @@ def test_activations_are_kept_as_bytes():
 
 
 @pytest.mark.parametrize("per_tensor", [False, True])
-@pytest.mark.parametrize("bn_fold", ["static", "live"])
+@pytest.mark.parametrize("bn_fold", ["static", "live", "two-conv"])
 def test_gradients_on_fine_grids_are_the_float_ones(bn_fold, per_tensor):
     torch.manual_seed(0)
     x = images(16)
@@ -59,21 +57,28 @@ def test_gradients_on_fine_grids_are_the_float_ones(bn_fold, per_tensor):
 
 
 @pytest.mark.parametrize(
-    ("op", "input_shape", "weight_shape"),
-    [
-        (Conv((3, 3), (2, 1), (1, 2), (1, 2), 2), (2, 4, 9, 9), (6, 2, 3, 3)),
-        (Linear(), (5, 4), (6, 4)),
-    ],
+    "activation", [F.silu, F.hardswish, F.hardsigmoid, torch.sigmoid, F.leaky_relu, F.relu]
 )
-def test_inputs_rebuilt_from_bytes_give_the_same_gradients(op, input_shape, weight_shape):
-    leaves = [torch.randn(shape).requires_grad_() for shape in (input_shape, weight_shape, 6)]
-    grid = Grid(*torch.tensor([0.02, -100, 155]), Format(bits=8, low=0, high=255))
-    x, (weight, bias) = quantize_in_place(leaves[0] * 1, grid), leaves[1:]
-    results = op.keeping_bytes(x, weight, bias), op(x.values, weight, bias)
-    found, expected = (
-        torch.autograd.grad(each.square().sum(), leaves, retain_graph=True) for each in results
-    )
-    torch.testing.assert_close(found, expected)
+def test_inputs_rebuilt_from_bytes_give_plain_autograds_gradients(activation, monkeypatch):
+    def forward(net, x):
+        x = net.first(x)
+        x = activation(x) + x
+        x = x * net.gate(x.mean((2, 3), keepdim=True))
+        return net.head(net.grouped(x).flatten(1))
+
+    torch.manual_seed(0)
+    parts = {"first": conv_bn(3, 4), "gate": nn.Conv2d(4, 4, 1), "head": nn.Linear(672, 5)}
+    q = calibrated(Net(forward, grouped=nn.Conv2d(4, 6, 3, (2, 1), (0, 1), groups=2), **parts))
+    for layer in q.layers:
+        if isinstance(layer, Activation):
+            layer.gains.uniform_(0.5, 2)
+
+    def gradients():
+        return torch.autograd.grad(q.train()(images()).square().sum(), list(q.parameters()))
+
+    found = gradients()
+    monkeypatch.setattr(lean, "_as_bytes", lambda x: None)
+    torch.testing.assert_close(found, gradients(), rtol=1e-4, atol=1e-4)
 
 
 def test_lean_max_pooling_has_the_usual_gradient():
@@ -84,7 +89,7 @@ def test_lean_max_pooling_has_the_usual_gradient():
 
 
 @pytest.mark.parametrize("per_tensor", [False, True])
-@pytest.mark.parametrize("bn_fold", ["static", "live"])
+@pytest.mark.parametrize("bn_fold", ["static", "live", "two-conv", "ti"])
 @pytest.mark.parametrize("bits", ["w8a8", "w4a4"])
 def test_degenerate_batch_norms_train_and_export(bits, bn_fold, per_tensor, tmp_path):
     torch.manual_seed(0)

@@ -5,10 +5,9 @@ import sys
 import pytest
 import torch
 
-from bittrue.numerics.activations import RESIDUE_UNITS, decode, quantize_in_place
+from bittrue.numerics.activations import RESIDUE_UNITS, decode, pack_limits, quantize_in_place
 from bittrue.numerics.compiled import MIN_FUSED_SIZE
 from bittrue.numerics.formats import Format
-from bittrue.numerics.quantizer import Grid
 from bittrue.numerics.weights import quantize_weight
 
 # The first runs as written, and the second is compiled.
@@ -38,7 +37,8 @@ def test_activations_match_plain_autograd(shape, bits, zero_point, layout):
     expected = rounded(torch.clamp(x / scale, low, high)) * scale
     expected.backward(upstream)
     x, scale, low, high = fused = leaves(*start)
-    result = quantize_in_place(x * 1, Grid(scale, low, high, Format(bits=bits, low=0, high=top)))
+    limits = pack_limits(scale, low, high)
+    result = quantize_in_place(x * 1, limits, Format(bits=bits, low=0, high=top))
     result.values.backward(upstream)
 
     assert torch.equal(result.values, expected)
@@ -50,7 +50,7 @@ def test_activations_match_plain_autograd(shape, bits, zero_point, layout):
     summed = 1e-6 * top * upstream.norm()
     assert (fused[1].grad - plain[1].grad).abs() < stored + summed
     if bits <= 8:
-        assert torch.equal(decode(result.bytes(), scale, low, torch.float32), expected)
+        assert torch.equal(decode(result.bytes(), limits.detach(), torch.float32), expected)
         assert torch.equal(result._replace(codes=None).bytes(), result.codes)
 
 
@@ -68,14 +68,24 @@ def test_weights_match_plain_autograd(shape, bits):
     expected = torch.clamp(rounded(weight.flatten(1) * to_steps), low - 1e-3, high + 1e-3)
     expected = (rounded(expected) * to_real).view(shape)
     expected.backward(upstream)
-    weight, to_steps, to_real, low, high = fused = leaves(*start)
-    grid = Grid(to_real, low, high, Format(bits=bits, low=-half, high=half - 1))
-    result = quantize_weight(weight, to_steps, to_real, grid, 0.5, torch.float32)
+    weight, *columns = fused = leaves(*start)
+    format = Format(bits=bits, low=-half, high=half - 1)
+    result = quantize_weight(weight, torch.cat(columns, 1), format, torch.float32)
     result.backward(upstream)
 
     torch.testing.assert_close(result, expected)
     for ours, theirs in zip(fused, plain, strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-5 * half * 10)
+
+
+def test_a_bias_added_by_the_quantizer_is_as_one_added_before():
+    limits, format = torch.tensor([0.05, -20, 43, 0]), Format(bits=6, low=0, high=63)
+    x, bias = leaves(torch.randn(SHAPES[0]), torch.randn(SHAPES[0][1]))
+    fused = quantize_in_place(x * 1, limits, format, bias).values
+    plain = quantize_in_place(x + bias[:, None, None], limits, format).values
+    assert torch.equal(fused, plain)
+    grads = (torch.autograd.grad(each.square().sum(), (x, bias)) for each in (fused, plain))
+    torch.testing.assert_close(*grads)
 
 
 WITHOUT_COMPILER = """

@@ -40,7 +40,7 @@ def test_a_covering_grid_is_within_half_a_step_and_holds_zero(bits, symmetric, c
     values = (torch.randn(6, 200) + torch.randn(6, 1)).view(channels or 1, -1).double()
     quantizer = Quantizer(format, channels)
     quantizer.start_at(covering_grid(format, *values.aminmax(dim=1, keepdim=True)))
-    grid = quantizer.grid()
+    grid, values = quantizer.grid(), values.T
     codes = grid.encode(values)
     assert ((codes - values / grid.scale).abs() <= 0.5 + half * 2**-22).all()
     assert (codes + grid.zero_point).min() >= -half and (codes + grid.zero_point).max() < half

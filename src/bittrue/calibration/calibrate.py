@@ -39,8 +39,7 @@ def calibrate(q: QuantizedModel, batches: Iterable[Any], **options: Any) -> None
 
 def calibrate_weights(layer: Weighted, settings: CalibrationSettings) -> None:
     if quantizer := layer.weight_quantizer:
-        before, _ = layer.split_gain(layer.folding()[0])
-        rows = (layer.weight.flatten(1) * before).reshape(quantizer.channels or 1, -1)
+        rows = layer.weight_on_grid().reshape(quantizer.channels or 1, -1)
         quantizer.start_at(weight_grid(rows, quantizer.format, settings))
 
 

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from bittrue.errors import InputError
 from bittrue.files import atomic
+from bittrue.graph.activation import Activation
 from bittrue.graph.layer import Constant, Layer
 from bittrue.graph.model import QuantizedModel
 from bittrue.graph.norms import Normalized, StandaloneNorm, make_norm
 from bittrue.graph.operators import OPERATORS
-from bittrue.graph.operators.pointwise import Clip
+from bittrue.graph.operators.pointwise import Clip, Pointwise
 from bittrue.graph.operators.weighted import BatchNorm, Product, Stored
 from bittrue.graph.scheme import Scheme
 from bittrue.graph.weighted import Weighted
@@ -87,6 +88,8 @@ def load(path: str | Path) -> QuantizedModel:
 def float_state_dict(path: str | Path) -> dict[str, Tensor]:
     """A checkpoint's weights under the names and shapes that the float model gave them."""
     q = load(path)
+    if any(isinstance(layer, Activation) and layer.rescales for layer in q.layers):
+        raise InputError(f"The weights in {path} were rescaled for quantization. Use --from.")
     state = q.state_dict()
     return {name: state[key].reshape(shape) for name, (key, shape) in q.origins.items()}
 
@@ -146,6 +149,8 @@ def _rebuild(entry: dict[str, Any], prefix: str, tensors: dict[str, Tensor]) -> 
     elif isinstance(op, Stored):
         value = parameter("value") if entry["trained"] else tensors[prefix + "value"]
         layer = Constant(*site).hold(value)
+    elif isinstance(op, Pointwise):
+        layer = Activation(*site)
     else:
         layer = StandaloneNorm(*site) if isinstance(op, BatchNorm) else Layer(*site)
     layer.integer, layer.clip = entry["integer"], entry["clip"] and Clip(**entry["clip"])

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 
+from bittrue.graph.activation import Activation
 from bittrue.graph.layer import Constant, Layer
 from bittrue.graph.norms import StandaloneNorm
 from bittrue.graph.operators.foreign import Foreign
 from bittrue.graph.operators.moves import MaxPool, Move, Reshape
-from bittrue.graph.operators.pointwise import Clip, Identity
+from bittrue.graph.operators.pointwise import Clip, Identity, Pointwise
 from bittrue.graph.weighted import Weighted
 
 
@@ -55,5 +56,5 @@ def fuse(layers: list[Layer]) -> list[Layer]:
             merged_into[layer.name] = layer.inputs[0]
             readers[layer.inputs[0]] = readers[layer.name]
         else:
-            kept[layer.name] = layer
+            kept[layer.name] = Activation.of(layer) if isinstance(layer.op, Pointwise) else layer
     return list(kept.values())

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
-from bittrue.graph.operators.base import Operator, Shape
+from bittrue.graph.operators.base import Emit, Operator, Shape
 from bittrue.graph.operators.foreign import Foreign
 from bittrue.graph.operators.moves import Dropout, Move
-from bittrue.graph.operators.pointwise import Clip, Pointwise
-from bittrue.numerics.activations import Simulated, quantize_in_place
+from bittrue.graph.operators.pointwise import Clip
+from bittrue.numerics.activations import Simulated
 from bittrue.numerics.quantizer import Coded, Grid, Quantizer
 from bittrue.targets.target import Target
 
@@ -20,8 +19,13 @@ def real(signal: Signal) -> Tensor:
     return signal if isinstance(signal, Tensor) else signal.real()
 
 
+def by_channel(vector: Tensor, rank: int) -> Tensor:
+    """`vector` shaped to broadcast along the second axis of a tensor with `rank` axes."""
+    return vector.view(-1, *[1] * (rank - 2))
+
+
 class Layer(nn.Module):
-    """Runs in three ways: `in_float`, `simulated` for training, and `exact` as the runtime does."""
+    """Runs `in_float`, or `exact`ly as the runtime does. Training is in `simulation.py`."""
 
     target: Target
 
@@ -61,25 +65,6 @@ class Layer(nn.Module):
                 return None
         return self.clip
 
-    def simulate(self, *inputs: Tensor | Simulated) -> Tensor:
-        return self.compute(*map(real, inputs))
-
-    def simulated(self, *inputs: Tensor | Simulated) -> Tensor | Simulated:
-        result = self.simulate(*inputs)
-        if isinstance(self.op, Move):
-            on_grid = isinstance(inputs[0], Simulated) and not isinstance(self.op, Dropout)
-            return Simulated(result, inputs[0].grid) if on_grid else result  # type: ignore[union-attr]
-        if clip := self.separate_clip:
-            result = clip(result)
-        if self.quantizer is None:
-            return result
-        if self.quantizer.observer:
-            self.quantizer.observer(result.detach())
-        if self.quantizer.delayed:
-            return self.clip(result) if self.clip else result
-        owned = result if self.op.overwritable else result.clone()
-        return quantize_in_place(owned, self.quantizer.grid())
-
     def deployed(self, *inputs: Tensor | Coded) -> Tensor:
         """The runtime's float result, before the clip."""
         return self.op.deployed(*map(real, inputs), *self.constants())
@@ -87,8 +72,10 @@ class Layer(nn.Module):
     def steps(self, grid: Grid, *inputs: Tensor | Coded) -> Tensor:
         """The runtime's result in steps of `grid`, before it is rounded."""
         coded = [each for each in inputs if isinstance(each, Coded)]
-        if self.integer and self.target.runtime == "onnxruntime":
-            return self.op.integer(grid, *coded)
+        if self.integer and len(coded) == len(inputs):
+            return self.op.integer_kernel(self.target.arithmetic)(grid, *coded)
+        if self.target.arithmetic == "fixed_point":
+            return self.deployed(*inputs) * grid.scale.reciprocal()
         return self.deployed(*inputs) / grid.scale
 
     def code_bounds(self, grid: Grid) -> Grid:
@@ -102,23 +89,14 @@ class Layer(nn.Module):
         first = inputs[0] if inputs else None
         if isinstance(first, Coded) and isinstance(self.op, Move):
             return Coded(self.op(first.codes), first.grid)
-        if isinstance(first, Coded) and isinstance(self.op, Pointwise):
-            return self._looked_up(first)
-        return self._exact(*inputs)
-
-    def _exact(self, *inputs: Tensor | Coded) -> Tensor | Coded:
         if self.quantizer is None:
             result = self.deployed(*inputs)
             return self.clip(result) if self.clip else result
         grid = self.quantizer.grid()
         return Coded(self.code_bounds(grid).round_(self.steps(grid, *inputs)), grid)
 
-    def _looked_up(self, x: Coded) -> Tensor | Coded:
-        """Computes a pointwise function once for each code rather than for each element."""
-        every_code = torch.arange(2**x.grid.format.bits, device=x.codes.device) + x.grid.low
-        table = self._exact(Coded(every_code, x.grid))
-        index = (x.codes - x.grid.low).int()
-        return table[index] if isinstance(table, Tensor) else Coded(table.codes[index], table.grid)
+    def write(self, emit: Emit, *inputs: str) -> str:
+        return self.op.write(emit, *inputs)
 
 
 class Constant(Layer):

@@ -16,7 +16,9 @@ from bittrue.graph.operators.moves import Move
 from bittrue.graph.operators.pointwise import Identity
 from bittrue.graph.placement import grid_owner
 from bittrue.graph.scheme import Scheme
+from bittrue.graph.simulation import Simulation
 from bittrue.graph.weighted import Weighted
+from bittrue.numerics.compiled import channels_innermost
 from bittrue.numerics.quantizer import Quantizer
 from bittrue.preprocessing import Preprocessing
 from bittrue.targets.target import Target
@@ -67,8 +69,7 @@ class QuantizedModel(nn.Module):
                 f"The model takes normalised float images of shape {('N', *shape)}, "
                 f"not {images.dtype} of shape {tuple(images.shape)}."
             )
-        layout = torch.channels_last if images.ndim == 4 else torch.contiguous_format
-        return images.float().contiguous(memory_format=layout)
+        return channels_innermost(images.float())
 
     def forward(self, images: Tensor) -> Tensor:
         images = self.checked(images)
@@ -76,7 +77,7 @@ class QuantizedModel(nn.Module):
             return self.walk(images, lambda layer, *inputs: layer.in_float(*inputs))
         self.require_calibration()
         if self.training:
-            return real(self.walk(images, lambda layer, *inputs: layer.simulated(*inputs)))
+            return real(self.walk(images, Simulation(self.layers, images.device)))
         with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
             return real(self.walk(images, lambda layer, *inputs: layer.exact(*inputs))).contiguous()
 

@@ -1,10 +1,12 @@
 """Batch norm, as a module in training and as a gain and an offset once deployed."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from bittrue.graph.layer import Layer
+from bittrue.graph.layer import Layer, by_channel
 from bittrue.graph.scheme import BnFold
 
 
@@ -15,6 +17,17 @@ def make_norm(
     norm = (nn.BatchNorm2d if images else nn.BatchNorm1d)(len(mean), eps, momentum, affine=False)
     norm.running_mean, norm.running_var = mean, variance
     return norm
+
+
+def gain_and_offset(
+    eps: float, mean: Tensor, variance: Tensor, gamma: Tensor | None, beta: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    # In float64, so that every processor rounds to the same float32.
+    gain = torch.rsqrt(variance.double() + eps)
+    if gamma is not None:
+        gain = gain * gamma
+    offset = -mean * gain
+    return gain.float(), (offset if beta is None else offset + beta).float()
 
 
 class Normalized(Layer):
@@ -34,21 +47,17 @@ class Normalized(Layer):
     def updating_norm(self) -> _BatchNorm | None:
         return self.norm if self.live and self.norm is not None and self.norm.training else None
 
-    def gain_and_offset(self) -> tuple[Tensor, Tensor]:
+    def statistics(self) -> tuple[Any, ...]:
+        """The arguments of `gain_and_offset`."""
         norm = self.norm
-        assert norm is not None and norm.running_var is not None and norm.running_mean is not None
-        # In float64, so that every processor rounds to the same float32.
-        gain = torch.rsqrt(norm.running_var.double() + norm.eps)
-        if norm.weight is not None:
-            gain = gain * norm.weight
-        offset = -norm.running_mean * gain
-        return gain.float(), (offset if norm.bias is None else offset + norm.bias).float()
+        if norm is None:
+            return (None,) * 5
+        return norm.eps, norm.running_mean, norm.running_var, norm.weight, norm.bias
 
 
 class StandaloneNorm(Normalized):
     def constants(self) -> tuple[Tensor, ...]:
-        channel_first = (-1, *[1] * (len(self.shape) - 2))
-        return tuple(each.view(channel_first) for each in self.gain_and_offset())
+        return tuple(by_channel(x, len(self.shape)) for x in gain_and_offset(*self.statistics()))
 
     def compute(self, *inputs: Tensor) -> Tensor:
         norm = self.updating_norm

@@ -17,7 +17,7 @@ from bittrue.graph.operators.pointwise import Identity
 from bittrue.graph.placement import place
 from bittrue.graph.scheme import Bits, BnFold, Scheme
 from bittrue.graph.tracing import trace
-from bittrue.graph.widths import check_bits
+from bittrue.graph.widths import check_bits, check_operators
 from bittrue.preprocessing import Preprocessing
 from bittrue.targets.load import load_target
 from bittrue.targets.target import Target
@@ -26,6 +26,7 @@ from bittrue.targets.target import Target
 def check_scheme(scheme: Scheme) -> Target:
     """The target as this scheme uses it. Raises if the target cannot run the scheme."""
     target = load_target(scheme.target)
+    check_operators(target)
     for bits in (scheme.bits, *scheme.layer_bits.values()):
         check_bits(bits, target)
     weights, activations = target.weights, target.activations

@@ -42,7 +42,8 @@ class Bits:
 @dataclass(frozen=True, kw_only=True)
 class Scheme:
     target: str = "onnxruntime"
-    """The runtime that the model will be deployed on: onnxruntime, tensorrt or a YAML file."""
+    """The runtime that the model will be deployed on: onnxruntime, openvino, tensorrt, qnn, tidl,
+    tidl-pow2, executorch, qonnx, or a YAML file that declares your own."""
     bits: str = "w8a8"
     """w8a8, w4a8, w4a4, w2a2...; w4 for weights only; binary, ternary, shift1, shift2; float."""
     layer_bits: dict[str, str] = field(default_factory=dict)

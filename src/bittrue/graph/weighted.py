@@ -1,22 +1,17 @@
 """A convolution or linear layer, with the batch norm after it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from bittrue.graph.layer import real
-from bittrue.graph.norms import Normalized
+from bittrue.graph.layer import by_channel, real
+from bittrue.graph.norms import Normalized, gain_and_offset
 from bittrue.graph.operators.weighted import Conv, Product
-from bittrue.numerics.activations import Simulated
-from bittrue.numerics.bias import narrow_bias
+from bittrue.numerics.bias import MAX_BIAS_CODE, narrow_bias
+from bittrue.numerics.compiled import channels_innermost
 from bittrue.numerics.integer import count_pieces, exact_sums
-from bittrue.numerics.quantizer import MIN_SCALE, Coded, Grid, Quantizer, straight_through
-from bittrue.numerics.weights import quantize_weight
-
-# Half of int32's range, which leaves the other half for the products.
-MAX_BIAS_CODE = 2**30
+from bittrue.numerics.quantizer import MIN_SCALE, Coded, Grid, Quantizer, next_power_of_two
 
 
 class Deployed(NamedTuple):
@@ -31,8 +26,25 @@ class Deployed(NamedTuple):
     """None if `bias` is real. Otherwise `bias` holds integers, in float64."""
 
 
-def _by_output(vector: Tensor, weight: Tensor) -> Tensor:
+def by_output(vector: Tensor, weight: Tensor) -> Tensor:
     return vector.view(-1, *[1] * (weight.ndim - 1))
+
+
+def folded(correction: Tensor, bias: Tensor | None, *statistics: Any) -> tuple[Tensor, Tensor]:
+    """Batch norm's gain, and the bias with batch norm folded in."""
+    if statistics[0] is None:
+        return torch.ones_like(correction), correction if bias is None else bias + correction
+    gain, offset = gain_and_offset(*statistics)
+    return gain, offset if bias is None else offset + gain * bias
+
+
+def split_gain(gain: Tensor, scales_grid: bool) -> tuple[Tensor, Tensor]:
+    """The gain's factors before and after rounding."""
+    if not scales_grid:
+        return gain, torch.ones_like(gain)
+    # The sign comes first, because scales are positive and grids not quite symmetric.
+    sign = torch.where(gain < 0, -1.0, 1.0)
+    return sign, gain * sign
 
 
 class Weighted(Normalized):
@@ -44,11 +56,14 @@ class Weighted(Normalized):
 
     op: Product
     weight_quantizer: Quantizer | None
+    correction: Tensor
+    """What calibration adds to the bias of a layer without a norm, which may have none."""
 
     def hold(self, weight: nn.Parameter, bias: nn.Parameter | None) -> "Weighted":
-        layout = torch.channels_last if weight.ndim == 4 else torch.contiguous_format
-        weight.data = weight.data.contiguous(memory_format=layout)
+        weight.data = channels_innermost(weight.data)
         self.weight, self.bias, self.weight_quantizer = weight, bias, None
+        self.register_buffer("correction", torch.zeros(len(weight)))
+        self._remembered: tuple[list[Tensor], Any] | None = None
         self.attach(None)
         return self
 
@@ -57,151 +72,85 @@ class Weighted(Normalized):
         grouped = isinstance(self.op, Conv) and self.op.groups > 1
         return "depthwise" if grouped and self.weight.shape[1] == 1 else self.op.kind
 
-    def folding(self) -> tuple[Tensor, Tensor | None]:
-        """Batch norm's gain as a column, and the bias with batch norm folded in."""
-        if self.norm is None:
-            return self.weight.new_ones(len(self.weight), 1), self.bias
-        gain, offset = self.gain_and_offset()
-        return gain[:, None], offset if self.bias is None else offset + gain * self.bias
-
     @property
     def gain_scales_grid(self) -> bool:
         quantizer = self.weight_quantizer
         return bool(quantizer and quantizer.channels and not quantizer.format.power_of_two)
 
-    def split_gain(self, gain: Tensor) -> tuple[Tensor, Tensor | float]:
-        """The gain's factors before and after rounding."""
-        if self.gain_scales_grid:
-            # The sign comes first, because scales are positive and grids not quite symmetric.
-            sign = torch.where(gain < 0, -1.0, 1.0)
-            return sign, gain * sign
-        return gain, 1.0
+    def folding(self) -> tuple[Tensor, Tensor]:
+        return folded(self.correction, self.bias, *self.statistics())
+
+    def weight_on_grid(self) -> Tensor:
+        """The values that the weight quantizer rounds."""
+        before, _ = split_gain(self.folding()[0], self.gain_scales_grid)
+        return self.weight * by_output(before, self.weight)
 
     def constants(self) -> tuple[Tensor, ...]:
         gain, bias = self.folding()
-        weight = self.weight if self.norm is None else self.weight * _by_output(gain, self.weight)
-        return (weight,) if bias is None else (weight, bias)
+        return self.weight if self.norm is None else self.weight * by_output(
+            gain, self.weight
+        ), bias
 
     def compute(self, *inputs: Tensor) -> Tensor:
         if norm := self.updating_norm:
             return norm(self.op(*inputs, self.weight, self.bias))
         return super().compute(*inputs)
 
-    def simulate(self, *inputs: Tensor | Simulated) -> Tensor:
-        (x,), norm = inputs, self.updating_norm
-        if self.weight_quantizer is None or self.weight_quantizer.delayed:
-            return super().simulate(x)
-        if norm is None:
-            return self._product(x, *self._folded(x))
-        if self.fold == "two-conv":
-            return self._two_convolutions(x, norm)
-        if self.fold == "ti":
-            with torch.no_grad():
-                value = self._product(x, *self._folded(x))
-            return straight_through(self.compute(real(x)), value)
-        return norm(self._product(x, self._unfolded(), self.bias))
-
-    def _product(self, x: Tensor | Simulated, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if isinstance(x, Simulated) and x.grid.format.bits <= 8:
-            return self.op.keeping_bytes(x, weight, None if bias is None else bias.to(weight.dtype))
-        return self.op(real(x), weight, bias)
-
-    def _rounded(self, to_steps: Tensor, to_real: Tensor, grid: Grid) -> Tensor:
-        device = self.weight.device.type
-        autocast = torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if autocast else torch.float32
-        # Most weights lie outside a level set's few levels, and must still learn.
-        margin = torch.inf if grid.format.levels else 0.5
-        return quantize_weight(self.weight, to_steps, to_real, grid, margin, dtype)
-
-    def _folded(self, x: Tensor | Simulated) -> tuple[Tensor, Tensor | None]:
-        """The weight and bias as they will be deployed, with gradients."""
-        assert self.weight_quantizer is not None
-        grid, (gain, bias) = self.weight_quantizer.grid(), self.folding()
-        before, after = self.split_gain(gain)
-        scale = grid.scale * after
-        if self.target.bias == "narrow" and bias is not None and isinstance(x, Simulated):
-            step = (x.grid.scale * scale.flatten()).detach().clamp(min=MIN_SCALE**2)
-            codes = narrow_bias(bias.detach(), step, grid.format, x.grid.format)
-            bias = straight_through(bias, codes.float() * step)
-        return self._rounded(before / grid.scale, scale, grid), bias
-
-    def _unfolded(self) -> Tensor:
-        """The weight as it will be rounded, but without the gain, which a live norm applies."""
-        assert self.weight_quantizer is not None
-        grid = self.weight_quantizer.grid()
-        with torch.no_grad():
-            before, _ = self.split_gain(self.folding()[0])
-        to_steps = before / grid.scale
-        if self.gain_scales_grid:
-            return self._rounded(to_steps, grid.scale * before, grid)
-        # A channel that rounds to all zeros stays in float, or its gamma could never recover.
-        largest = self.weight.detach().flatten(1).abs().amax(1, keepdim=True)
-        vanishes = largest * to_steps.abs() <= 0.5
-        weight = self._rounded(to_steps, grid.scale / torch.where(vanishes, 1.0, before), grid)
-        return torch.where(_by_output(vanishes, weight), self.weight.to(weight.dtype), weight)
-
-    def _two_convolutions(self, x: Tensor | Simulated, norm: _BatchNorm) -> Tensor:
-        """Convolves with folded weights, then corrects for the statistics of a float pass."""
-        assert norm.running_var is not None
-        running_deviation = (norm.running_var + norm.eps).sqrt()
-        folded = self._product(x, self._folded(x)[0], None)
-        in_float = self.op(real(x), self.weight)
-        variance, mean = torch.var_mean(in_float.float(), (0, *range(2, folded.ndim)), correction=0)
-        with torch.no_grad():
-            norm(in_float if self.bias is None else in_float + self._by_channel(self.bias))
-        inverse = torch.rsqrt(variance + norm.eps)
-        offset = -mean * inverse
-        if norm.weight is not None:
-            offset = offset * norm.weight + norm.bias
-        if self.bias is not None:
-            offset = offset + 0 * self.bias  # It cancels, but DDP waits for its gradient.
-        result = folded * self._by_channel(running_deviation * inverse) + self._by_channel(offset)
-        return result.to(folded.dtype)
-
     def deployed_parameters(self, source: Grid | None) -> Deployed:
         """`source` is the input's grid, which sets that of an integer bias."""
         assert self.weight_quantizer is not None
-        grid, weight = self.weight_quantizer.grid(), self.weight
-        gain, bias = self.folding()
-        before, after = self.split_gain(gain)
-        scale, low, high = (
-            _by_output(each, weight) for each in (grid.scale * after, grid.low, grid.high)
-        )
-        steps = weight * _by_output(before / grid.scale, weight)
-        codes = Grid(scale, low, high, grid.format).round_(steps)
+        grid, (gain, bias) = self.weight_quantizer.grid(), self.folding()
+        before, after = split_gain(gain, self.gain_scales_grid)
+        steps = self.weight * by_output(before / grid.scale, self.weight)
+        ends = (by_output(each, steps) for each in (grid.low, grid.high))
+        codes = Grid(grid.scale, *ends, grid.format).round_(steps)
+        scale = grid.scale * after if self.gain_scales_grid else grid.scale
 
+        source = source if self.integer and self.target.bias != "float" else None
         floor = torch.full_like(scale, MIN_SCALE)
-        integer_bias = bias is not None and self.integer and self.target.bias != "float"
-        if integer_bias and bias is not None and source is not None:
-            needed = _by_output(bias.abs(), weight) / (source.scale * MAX_BIAS_CODE)
-            floor = torch.maximum(floor, needed if len(scale) > 1 else needed.max())
+        if source is not None:
+            needed = bias.abs() / (source.scale * MAX_BIAS_CODE)
+            floor = torch.maximum(floor, needed if scale.ndim else needed.max())
         if (scale < floor).any():
             # Nearly dead weights give way to the bias: clipping it would ruin the channel.
-            wider = torch.maximum(scale, floor.log2().ceil().exp2())
-            wider = torch.where(scale < floor, wider, scale)
-            codes, scale = (codes * (scale / wider)).round(), wider
+            wider = torch.where(scale < floor, next_power_of_two(floor), scale)
+            codes, scale = (codes * by_output(scale / wider, codes)).round(), wider
+        grid = grid._replace(scale=scale)
+        if source is None:
+            return Deployed(codes, grid, bias, None)
+        step = source.scale * scale
+        if self.target.bias == "narrow":
+            return Deployed(codes, grid, narrow_bias(bias, step, grid.format, source.format), step)
+        return Deployed(codes, grid, (bias.double() / step).round(), step)
 
-        shape = (-1,) if self.weight_quantizer.channels else ()
-        grid = Grid(scale.view(shape), low.view(shape), high.view(shape), grid.format)
-        if integer_bias and bias is not None and source is not None:
-            bias_scale = source.scale * grid.scale
-            if self.target.bias == "narrow":
-                bias = narrow_bias(bias, bias_scale, grid.format, source.format)
-                return Deployed(codes, grid, bias, bias_scale)
-            return Deployed(codes, grid, (bias.double() / bias_scale).round(), bias_scale)
-        return Deployed(codes, grid, bias, None)
+    def _kernel(self, source: Grid | None) -> tuple[Deployed, int]:
+        """The deployed parameters and how to split their sums, kept for as long as they hold."""
+        state = [*self.parameters(), *self.buffers(), *(source[:1] if source else ())]
+        # Compared by value, because not every way to change a tensor leaves a trace.
+        seen, kernel = self._remembered or ([], None)
+        same = len(seen) == len(state) and seen[0].device == state[0].device
+        if not (same and _all_equal(seen, state)):
+            deployed = self.deployed_parameters(source)
+            bias = None if deployed.bias_scale is None else deployed.bias
+            pieces = count_pieces(deployed.codes, bias, source.format.reach) if source else 0
+            kernel = deployed, pieces
+            self._remembered = [each.detach().clone() for each in state], kernel
+        return kernel
 
-    def _by_channel(self, vector: Tensor) -> Tensor:
-        return vector.view(-1, *[1] * (len(self.shape) - 2))
+    def train(self, mode: bool = True) -> "Weighted":
+        if mode:
+            self._remembered = None
+        return super().train(mode)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_remembered": None}
 
     def _sums(self, x: Coded) -> tuple[Tensor, Tensor, Tensor | None]:
         """The accumulators, their scale, and the bias if it is not among them."""
-        codes, grid, bias, bias_scale = self.deployed_parameters(x.grid)
+        (codes, grid, bias, bias_scale), pieces = self._kernel(x.grid)
         inside, outside = (None, bias) if bias_scale is None else (bias, None)
-        pieces = count_pieces(codes, inside, x.grid.format.reach)
         sums = exact_sums(self.op, x.codes, codes, inside, pieces)
-        return sums, self._by_channel(x.grid.scale * grid.scale), outside
+        return sums, by_channel(x.grid.scale * grid.scale, sums.ndim), outside
 
     def deployed(self, *inputs: Tensor | Coded) -> Tensor:
         (x,) = inputs
@@ -210,9 +159,9 @@ class Weighted(Normalized):
         if self.integer and isinstance(x, Coded):
             sums, scale, bias = self._sums(x)
             sums *= scale
-            return sums if bias is None else sums.add_(self._by_channel(bias))
-        codes, grid, bias, _ = self.deployed_parameters(None)
-        return self.op(real(x), codes * _by_output(grid.scale, codes), bias)
+            return sums if bias is None else sums.add_(by_channel(bias, sums.ndim))
+        (codes, grid, bias, _), _ = self._kernel(None)
+        return self.op(real(x), codes * by_output(grid.scale, codes), bias)
 
     def steps(self, grid: Grid, *inputs: Tensor | Coded) -> Tensor:
         (x,) = inputs
@@ -220,3 +169,10 @@ class Weighted(Normalized):
             sums, scale, _ = self._sums(x)
             return sums.mul_(scale / grid.scale)
         return self.deployed(x).div_(grid.scale)
+
+
+def _all_equal(first: list[Tensor], second: list[Tensor]) -> bool:
+    if first[0].is_cpu:
+        return all(map(torch.equal, first, second))
+    # One wait for the device, not one for each tensor.
+    return bool(torch.stack([(a == b).all() for a, b in zip(first, second, strict=True)]).all())

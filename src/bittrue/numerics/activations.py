@@ -9,19 +9,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bittrue.numerics.compiled import dense, flat, kernel, laid_out, shaped
-from bittrue.numerics.formats import to_codes
-from bittrue.numerics.quantizer import Grid
+from bittrue.numerics.compiled import channels_innermost, dense, flat, kernel, laid_out, shaped
+from bittrue.numerics.formats import Format, to_codes
 
 RESIDUE_UNITS = 252
 BELOW, ABOVE = -127.0, 127.0
+
+
+def pack_limits(scale: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """A grid as one tensor for the kernels. The fourth number keeps each row aligned in memory."""
+    return torch.stack((scale, low, high, torch.zeros_like(scale)), -1)
 
 
 class Simulated(NamedTuple):
     """A tensor in training: real values that lie on a grid, and the same as bytes if known."""
 
     values: Tensor
-    grid: Grid
+    limits: Tensor
+    format: Format
     codes: Tensor | None = None
 
     def real(self) -> Tensor:
@@ -31,16 +36,16 @@ class Simulated(NamedTuple):
         """The codes, counted from the lowest."""
         if self.codes is not None:
             return self.codes
-        with torch.no_grad():
-            steps = dense(self.values).float() / self.grid.scale
-            return steps.round_().sub_(self.grid.low).clamp_(0, 255).to(torch.uint8)
+        values = dense(self.values.detach())
+        return shaped(_encode(flat(values), self.limits), values)
 
 
 @kernel
 def _quantize_in_place(
-    values: Tensor, scale: Tensor, low: Tensor, high: Tensor, rounding: str
+    values: Tensor, bias: Tensor | None, limits: Tensor, rounding: str
 ) -> tuple[Tensor, Tensor]:
-    steps = values.float() / scale
+    scale, low, high, _ = limits
+    steps = (values.float() if bias is None else values + bias) / scale
     codes = to_codes(steps, low, high, rounding)
     residue = ((codes - steps) * RESIDUE_UNITS).round()
     residue = torch.where(steps <= low, BELOW, torch.where(steps > high, ABOVE, residue))
@@ -49,23 +54,34 @@ def _quantize_in_place(
 
 
 @kernel
-def _gradients(grad: Tensor, residue: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _gradients(grad: Tensor, residue: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
+    scale, low, high, _ = limits
     wide, residue = grad.float(), residue.float()
     inside = residue.abs() < ABOVE
     rounded = torch.where(inside, wide * residue, 0.0).sum() / RESIDUE_UNITS
     below = torch.where(residue == BELOW, wide, 0.0).sum()
     above = torch.where(residue == ABOVE, wide, 0.0).sum()
-    return torch.where(inside, grad, 0.0), rounded, below, above
+    grad_limits = pack_limits(rounded + below * low + above * high, below * scale, above * scale)
+    return torch.where(inside, grad, 0.0), grad_limits
 
 
 @kernel
-def _decode(codes: Tensor, scale: Tensor, low: Tensor, dtype: torch.dtype) -> Tensor:
-    return ((codes.float() + low) * scale).to(dtype)
+def _encode(values: Tensor, limits: Tensor) -> Tensor:
+    return ((values.float() / limits[0]).round() - limits[1]).clamp(0, 255).to(torch.uint8)
 
 
-def decode(codes: Tensor, scale: Tensor, low: Tensor, dtype: torch.dtype) -> Tensor:
+def decoded(codes: Tensor, limits: Tensor) -> Tensor:
     """The values that `Simulated.bytes` stood for."""
-    return shaped(_decode(flat(codes), scale, low, dtype), codes)
+    return (codes.float() + limits[1]) * limits[0]
+
+
+@kernel
+def _decode(codes: Tensor, limits: Tensor, dtype: torch.dtype) -> Tensor:
+    return decoded(codes, limits).to(dtype)
+
+
+def decode(codes: Tensor, limits: Tensor, dtype: torch.dtype) -> Tensor:
+    return shaped(_decode(flat(codes), limits, dtype), codes)
 
 
 class _Quantize(torch.autograd.Function):
@@ -73,23 +89,30 @@ class _Quantize(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, values: Tensor, scale: Tensor, low: Tensor, high: Tensor, rounding: str
+        ctx: Any, values: Tensor, bias: Tensor | None, limits: Tensor, rounding: str
     ) -> tuple[Tensor, Tensor]:
         values = dense(values.detach())
-        codes, residue = _quantize_in_place(flat(values), scale, low, high, rounding)
-        ctx.save_for_backward(shaped(residue, values), scale, low, high)
+        view = flat(values) if bias is None else flat(values).view(-1, len(bias))
+        codes, residue = _quantize_in_place(view, bias, limits, rounding)
+        ctx.save_for_backward(shaped(residue, values), limits)
         ctx.set_materialize_grads(False)
         return values, shaped(codes, values)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
-        residue, scale, low, high = ctx.saved_tensors
-        inside, rounded, below, above = _gradients(flat(laid_out(grad, residue)), flat(residue))
-        grad_scale = rounded + below * low + above * high
-        return shaped(inside, residue), grad_scale, below * scale, above * scale, None
+        residue, limits = ctx.saved_tensors
+        inside, grad_limits = _gradients(flat(laid_out(grad, residue)), flat(residue), limits)
+        grad_bias = None
+        if ctx.needs_input_grad[1]:
+            grad_bias = inside.view(-1, residue.shape[1]).sum(0, dtype=torch.float32)
+        return shaped(inside, residue), grad_bias, grad_limits, None
 
 
-def quantize_in_place(values: Tensor, grid: Grid) -> Simulated:
-    """Rounds `values`, which nothing else may use afterwards, to a per-tensor grid."""
-    values, codes = _Quantize.apply(values, grid.scale, grid.low, grid.high, grid.format.rounding)
-    return Simulated(values, grid, codes)
+def quantize_in_place(
+    values: Tensor, limits: Tensor, format: Format, bias: Tensor | None = None
+) -> Simulated:
+    """Rounds `values`, which nothing else may use afterwards, after adding a bias by channel."""
+    if bias is not None:
+        values = channels_innermost(values)
+    values, codes = _Quantize.apply(values, bias, limits, format.rounding)
+    return Simulated(values, limits, format, codes)

@@ -1,17 +1,19 @@
-"""Biases for kernels that hold them in fewer bits than the accumulator, as TI's do."""
+"""Biases as integer kernels hold them."""
 
 import torch
 from torch import Tensor
 
 from bittrue.numerics.formats import ROUNDINGS, Format
 
+# Half of int32's range, which leaves the other half for the products.
+MAX_BIAS_CODE = 2**30
 INT16_MAX = 2**15 - 1
 
 
 def narrow_bias(bias: Tensor, step: Tensor, weights: Format, inputs: Format) -> Tensor:
     """The bias in accumulator steps of size `step`, as whole numbers in float64.
 
-    The kernel feeds it in as one more weight, times a constant input. So it has the weights' bits
+    TI's kernel feeds it in as one more weight, times a constant input. So it has the weights' bits
     on a power-of-two grid of its own, unless that constant would be too large for an input.
     """
     bias, half = bias.double(), 2 ** (weights.bits - 1)

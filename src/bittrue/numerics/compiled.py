@@ -55,6 +55,11 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor if packed else tensor.clone()
 
 
+def channels_innermost(tensor: Tensor) -> Tensor:
+    layout = torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
+    return tensor.contiguous(memory_format=layout)
+
+
 def flat(tensor: Tensor) -> Tensor:
     """A dense tensor's memory as a vector, whatever the order of its axes."""
     return tensor.as_strided((tensor.numel(),), (1,))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +51,10 @@ def straight_through(smooth: Tensor, hard: Tensor) -> Tensor:
     return hard.detach() + (smooth - smooth.detach())
 
 
+def next_power_of_two(values: Tensor) -> Tensor:
+    return values.double().log2().ceil().exp2().to(values.dtype)
+
+
 def covering_grid(format: Format, low: Tensor, high: Tensor) -> Grid:
     """The finest grid of this format that spans `low` to `high`, and zero."""
     low, high = low.clamp(max=0), high.clamp(min=0)
@@ -68,8 +72,28 @@ def covering_grid(format: Format, low: Tensor, high: Tensor) -> Grid:
         scale = scale.clamp(MIN_SCALE, MAX_SCALE)
         zero_point = torch.full_like(scale, format.zero_point)
     if format.power_of_two:
-        scale = scale.log2().ceil().exp2()
+        scale = next_power_of_two(scale)
     return Grid(scale, format.low - zero_point, format.high - zero_point, format)
+
+
+def learned_grid(
+    format: Format,
+    max_scale: float,
+    scale: Tensor,
+    zero_point: Tensor,
+    stretch: Tensor | None,
+    shift: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A grid's scale and its lowest and highest centred codes."""
+    if stretch is not None:
+        # In float64, so that every processor rounds to the same float32.
+        scale = (scale * stretch.double().clamp(-60, 60).exp()).clamp(MIN_SCALE, max_scale).float()
+        if format.power_of_two:
+            scale = straight_through(scale, scale.double().log2().round().exp2().float())
+    if shift is not None:
+        moved = (zero_point + shift * (format.high - format.low)).clamp(format.low, format.high)
+        zero_point = straight_through(moved, moved.round())
+    return scale, format.low - zero_point, format.high - zero_point
 
 
 class Quantizer(nn.Module):
@@ -97,14 +121,12 @@ class Quantizer(nn.Module):
         """In training, is shown each activation before it is rounded, and may move the range."""
         self.delayed = False
         """While this is set, training passes values through unrounded."""
-        shape = (channels, 1) if channels else ()
+        shape = (channels,) if channels else ()
         self.register_buffer("start_scale", torch.zeros(shape))
         self.register_buffer("start_zero_point", torch.zeros(shape))
-        # Flat, so that optimizers which decay only matrices leave them alone.
-        flat = shape[:1]
-        self.stretch = nn.Parameter(torch.zeros(flat)) if learned else None
+        self.stretch = nn.Parameter(torch.zeros(shape)) if learned else None
         shifts = learned and format.zero_point is None
-        self.shift = nn.Parameter(torch.zeros(flat)) if shifts else None
+        self.shift = nn.Parameter(torch.zeros(shape)) if shifts else None
 
     @property
     def calibrated(self) -> bool:
@@ -121,19 +143,13 @@ class Quantizer(nn.Module):
     def _max_scale(self) -> float:
         return min(MAX_SCALE, self.ceiling / self.format.reach)
 
+    def state(self) -> tuple[Any, ...]:
+        """The arguments of `learned_grid`."""
+        start = self.start_scale, self.start_zero_point
+        return self.format, self._max_scale, *start, self.stretch, self.shift
+
     def grid(self) -> Grid:
-        format, scale, zero_point = self.format, self.start_scale, self.start_zero_point
-        if self.stretch is not None:
-            # In float64, so that every processor rounds to the same float32.
-            factor = self.stretch.double().clamp(-60, 60).exp().view_as(scale)
-            scale = (scale * factor).clamp(MIN_SCALE, self._max_scale).float()
-            if format.power_of_two:
-                scale = straight_through(scale, scale.log2().round().exp2())
-        if self.shift is not None:
-            moved = zero_point + self.shift.view_as(scale) * (format.high - format.low)
-            moved = moved.clamp(format.low, format.high)
-            zero_point = straight_through(moved, moved.round())
-        return Grid(scale, format.low - zero_point, format.high - zero_point, format)
+        return Grid(*learned_grid(*self.state()), self.format)
 
     def extra_repr(self) -> str:
         if not self.calibrated:

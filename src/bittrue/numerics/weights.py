@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from bittrue.numerics.compiled import kernel, laid_out, shaped
-from bittrue.numerics.formats import to_codes
-from bittrue.numerics.quantizer import Grid
+from bittrue.numerics.formats import Format, to_codes
 
 
 def _rows(weight: Tensor) -> Tensor:
@@ -17,68 +16,52 @@ def _rows(weight: Tensor) -> Tensor:
 
 
 @kernel
-def _quantize(
-    weight: Tensor,
-    to_steps: Tensor,
-    to_real: Tensor,
-    low: Tensor,
-    high: Tensor,
-    rounding: str,
-    dtype: torch.dtype,
-) -> Tensor:
+def _quantize(weight: Tensor, factors: Tensor, rounding: str, dtype: torch.dtype) -> Tensor:
+    to_steps, to_real, low, high = factors.split(1, 1)
     return (to_codes(weight * to_steps, low, high, rounding) * to_real).to(dtype)
 
 
 @kernel
 def _gradients(
-    grad: Tensor,
-    weight: Tensor,
-    to_steps: Tensor,
-    to_real: Tensor,
-    low: Tensor,
-    high: Tensor,
-    rounding: str,
-    margin: float,
-) -> tuple[Tensor, ...]:
+    grad: Tensor, weight: Tensor, factors: Tensor, rounding: str, clips: bool
+) -> tuple[Tensor, Tensor]:
+    to_steps, to_real, low, high = factors.split(1, 1)
     grad, steps = grad.float(), weight * to_steps
-    grad_codes = grad * to_real
-    below = torch.where(steps < low - margin, grad_codes, 0.0)
-    above = torch.where(steps > high + margin, grad_codes, 0.0)
-    inside = grad_codes - below - above
-    sums = (inside * weight, grad * to_codes(steps, low, high, rounding), below, above)
-    return inside * to_steps, *(each.sum(1, keepdim=True) for each in sums)
+    below, above = (steps < low - 0.5) & clips, (steps > high + 0.5) & clips
+    inside = torch.where(below | above, 0.0, grad * to_real)
+    terms = (
+        inside * weight,
+        grad * to_codes(steps, low, high, rounding),
+        torch.where(below, grad * to_real, 0.0),
+        torch.where(above, grad * to_real, 0.0),
+    )
+    return inside * to_steps, torch.stack([each.sum(1) for each in terms], 1)
 
 
 class _Quantize(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, weight: Tensor, rounding: str, margin: float, dtype: torch.dtype, *columns: Tensor
+        ctx: Any, weight: Tensor, factors: Tensor, format: Format, dtype: torch.dtype
     ) -> Tensor:
-        columns = tuple(each.expand(len(weight), 1).contiguous() for each in columns)
-        ctx.save_for_backward(weight, *columns)
-        ctx.rounding, ctx.margin = rounding, margin
-        to_steps, to_real, low, high = columns
-        rows = _quantize(_rows(weight), to_steps, to_real, low, high, rounding, dtype)
-        return shaped(rows, weight)
+        ctx.save_for_backward(weight, factors)
+        ctx.format = format
+        return shaped(_quantize(_rows(weight), factors, format.rounding, dtype), weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, to_steps, to_real, low, high = ctx.saved_tensors
-        grad = _rows(laid_out(grad, weight))
-        rows, *sums = _gradients(
-            grad, _rows(weight), to_steps, to_real, low, high, ctx.rounding, ctx.margin
+        weight, factors = ctx.saved_tensors
+        # Many weights lie outside a level set's few levels, and must still learn.
+        clips = ctx.format.levels is None
+        rows, grad_factors = _gradients(
+            _rows(laid_out(grad, weight)), _rows(weight), factors, ctx.format.rounding, clips
         )
-        return shaped(rows, weight), None, None, None, *sums
+        return shaped(rows, weight), grad_factors, None, None
 
 
-def quantize_weight(
-    weight: Tensor, to_steps: Tensor, to_real: Tensor, grid: Grid, margin: float, dtype: torch.dtype
-) -> Tensor:
-    """`to_real * clamp(round(weight * to_steps))`, with rounding passed straight through.
+def quantize_weight(weight: Tensor, factors: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
+    """`to_real * clamp(round(weight * to_steps), low, high)`, rounding passed straight through.
 
-    The two factors, one of each for a channel, hold the scale and a folded batch norm. Nothing is
-    divided, so a zero gamma is harmless. Weights more than `margin` steps outside the range get
-    no gradient.
+    `factors` has a row of `to_steps, to_real, low, high` for each channel. The first two hold the
+    scale and a folded batch norm. Nothing is divided, so a zero gamma is harmless.
     """
-    columns = (to_steps, to_real, grid.low, grid.high)
-    return _Quantize.apply(weight, grid.format.rounding, margin, dtype, *columns)
+    return _Quantize.apply(weight, factors, format, dtype)

@@ -1,6 +1,7 @@
 """What an operator says about itself: how it is captured, computed and written."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self
 
@@ -77,9 +78,23 @@ class Operator:
         """The same as calling it, but rounded as the runtime's float kernel rounds."""
         return self(*inputs)
 
-    def integer(self, grid: Grid, *inputs: Coded) -> Tensor:
-        """The integer kernel's result in steps of `grid`, still to be rounded and clamped."""
+    def integer_kernel(self, arithmetic: str) -> Callable[..., Tensor]:
+        """The integer kernel of a target with this arithmetic."""
+        return {"float32": self.integer, "fixed_point": self.fixed_point}.get(
+            arithmetic, self.plain
+        )
+
+    def plain(self, grid: Grid, *inputs: Coded) -> Tensor:
+        """An integer kernel's result in steps of `grid`, still to be rounded and clamped."""
         return self.deployed(*(each.real() for each in inputs)) / grid.scale
+
+    def integer(self, grid: Grid, *inputs: Coded) -> Tensor:
+        """The same, rescaled in float32 as onnxruntime does it."""
+        return self.plain(grid, *inputs)
+
+    def fixed_point(self, grid: Grid, *inputs: Coded) -> Tensor:
+        """The same, as XNNPACK does it."""
+        return self.integer(grid, *inputs)
 
     def bounds(self, *inputs: Bounds) -> Bounds:
         """What is known of the output's range, whatever the weights."""

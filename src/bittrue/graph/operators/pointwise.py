@@ -2,19 +2,24 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bittrue.graph.operators.base import Bounds, Call, Emit, Operator
+from bittrue.graph.operators.base import UNBOUNDED, Bounds, Call, Emit, Operator
 from bittrue.numerics.integer import fma
 
 
 @dataclass(frozen=True)
 class Pointwise(Operator):
     reproducible = True
+    varies: ClassVar[Bounds] = UNBOUNDED
+    """Outside these inputs the function is as good as constant."""
+
+    def slope(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,9 @@ class Clip(Pointwise):
 
     def __call__(self, *inputs: Any) -> Tensor:
         return F.hardtanh(inputs[0], self.low, self.high)
+
+    def slope(self, x: Tensor) -> Tensor:
+        return ((x > self.low) & (x < self.high)).float()
 
     def bounds(self, *inputs: Bounds) -> Bounds:
         return self.low, self.high
@@ -109,11 +117,15 @@ def _logistic(x: Tensor) -> Tensor:
 class Sigmoid(Pointwise):
     kind = "sigmoid"
     captures = ("sigmoid",)
+    varies = (-8, 8)
     overwritable = False
     has_integer_kernel = True
 
     def __call__(self, *inputs: Any) -> Tensor:
         return torch.sigmoid(inputs[0])
+
+    def slope(self, x: Tensor) -> Tensor:
+        return self(x) * (1 - self(x))
 
     def deployed(self, *inputs: Tensor) -> Tensor:
         return _logistic(inputs[0])
@@ -129,9 +141,14 @@ class Sigmoid(Pointwise):
 class SiLU(Pointwise):
     kind = "silu"
     captures = ("silu",)
+    varies = (-8, math.inf)
 
     def __call__(self, *inputs: Any) -> Tensor:
         return F.silu(inputs[0])
+
+    def slope(self, x: Tensor) -> Tensor:
+        gate = torch.sigmoid(x)
+        return gate * (1 + x * (1 - gate))
 
     def deployed(self, *inputs: Tensor) -> Tensor:
         return inputs[0] * _logistic(inputs[0])
@@ -144,9 +161,13 @@ class SiLU(Pointwise):
 class HardSigmoid(Pointwise):
     kind = "hardsigmoid"
     captures = ("hardsigmoid",)
+    varies = (-3, 3)
 
     def __call__(self, *inputs: Any) -> Tensor:
         return F.hardsigmoid(inputs[0])
+
+    def slope(self, x: Tensor) -> Tensor:
+        return (x.abs() < 3) / 6
 
     def deployed(self, *inputs: Tensor) -> Tensor:
         return (inputs[0] * (1 / 6) + 0.5).clamp(0, 1)
@@ -162,9 +183,13 @@ class HardSigmoid(Pointwise):
 class HardSwish(Pointwise):
     kind = "hardswish"
     captures = ("hardswish",)
+    varies = (-3, math.inf)
 
     def __call__(self, *inputs: Any) -> Tensor:
         return F.hardswish(inputs[0])
+
+    def slope(self, x: Tensor) -> Tensor:
+        return torch.where(x.abs() < 3, x / 3 + 0.5, (x > 0).float())
 
     def deployed(self, *inputs: Tensor) -> Tensor:
         return inputs[0] * HardSigmoid().deployed(*inputs)
@@ -179,14 +204,17 @@ class LeakyReLU(Pointwise):
     captures = ("leaky_relu",)
     has_integer_kernel = True
 
-    slope: float
+    leak: float
 
     @classmethod
     def lift(cls, call: Call) -> Self | None:
         return cls(float(call["negative_slope"]))
 
     def __call__(self, *inputs: Any) -> Tensor:
-        return F.leaky_relu(inputs[0], self.slope)
+        return F.leaky_relu(inputs[0], self.leak)
+
+    def slope(self, x: Tensor) -> Tensor:
+        return torch.where(x > 0, 1.0, self.leak)
 
     def write(self, emit: Emit, *inputs: str) -> str:
-        return emit("LeakyRelu", *inputs, alpha=self.slope)
+        return emit("LeakyRelu", *inputs, alpha=self.leak)

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bittrue.graph.operators.base import Call, Emit, Operator
-from bittrue.numerics.activations import Simulated, decode
 
 
 @dataclass(frozen=True)
@@ -21,28 +20,6 @@ class Product(Operator):
         self, grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]
     ) -> tuple[Tensor | None, ...]:
         raise NotImplementedError
-
-    def keeping_bytes(self, x: Simulated, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The same as calling it, but the backward pass rebuilds the input from its codes."""
-        values, scale, low = x.values.to(weight.dtype), x.grid.scale.detach(), x.grid.low.detach()
-        return _KeepBytes.apply(values, weight, bias, self, x.bytes(), scale, low)
-
-
-class _KeepBytes(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, product: Product, *coded: Tensor
-    ) -> Tensor:
-        ctx.product = product
-        ctx.save_for_backward(weight, *coded)
-        return product(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, codes, scale, low = ctx.saved_tensors
-        x = decode(codes, scale, low, weight.dtype)
-        wanted = list(ctx.needs_input_grad[:3])
-        return *ctx.product.gradients(grad, x, weight, wanted), None, None, None, None
 
 
 @dataclass(frozen=True)

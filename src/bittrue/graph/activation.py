@@ -1,0 +1,65 @@
+"""A pointwise function that is not fused into the layer before it."""
+
+import torch
+from torch import Tensor
+
+from bittrue.graph.layer import Layer, by_channel, real
+from bittrue.graph.operators.base import Emit, Operator, Shape
+from bittrue.graph.operators.pointwise import Pointwise
+from bittrue.numerics.quantizer import Coded
+
+
+class Activation(Layer):
+    """Computes `gains[1] * f(gains[0] * x)`, with a pair of gains for each channel.
+
+    They are 1 until equalization rescales the tensors on either side, which `f` must not notice.
+    """
+
+    op: Pointwise
+    gains: Tensor
+
+    def __init__(self, name: str, op: Operator, inputs: tuple[str, ...], shape: Shape) -> None:
+        super().__init__(name, op, inputs, shape)
+        self.has_channels = len(shape) in (2, 4) and shape[1] > 0
+        self.register_buffer("gains", torch.ones(2, shape[1] if self.has_channels else 1))
+
+    @staticmethod
+    def of(layer: Layer) -> "Activation":
+        return Activation(layer.name, layer.op, layer.inputs, layer.shape)
+
+    @property
+    def rescales(self) -> bool:
+        return bool((self.gains != 1).any())
+
+    def _gains(self, rank: int) -> tuple[Tensor, ...]:
+        return tuple(by_channel(each, rank) for each in self.gains)
+
+    def compute(self, *inputs: Tensor) -> Tensor:
+        before, after = self._gains(inputs[0].ndim)
+        return (self.op(inputs[0] * before) * after).to(inputs[0].dtype)
+
+    def deployed(self, *inputs: Tensor | Coded) -> Tensor:
+        x = real(inputs[0])
+        before, after = self._gains(x.ndim)
+        return self.op.deployed(x * before) * after
+
+    def exact(self, *inputs: Tensor | Coded) -> Tensor | Coded:
+        (x,) = inputs
+        if not isinstance(x, Coded) or x.grid.format.bits > 8:
+            return super().exact(x)
+        # Once for each code of each channel, rather than for each element.
+        count, channels = 2**x.grid.format.bits, self.gains.shape[1]
+        every_code = torch.arange(count, device=x.codes.device)[:, None] + x.grid.low
+        table = super().exact(Coded(every_code.expand(count, channels), x.grid))
+        column = by_channel(torch.arange(channels, device=x.codes.device), x.codes.ndim)
+        index = torch.add(column - x.grid.low * channels, x.codes, alpha=channels).int()
+        if isinstance(table, Tensor):
+            return table.flatten()[index]
+        return Coded(table.codes.flatten()[index], table.grid)
+
+    def write(self, emit: Emit, *inputs: str) -> str:
+        def scaled(x: str, gain: Tensor) -> str:
+            return x if (gain == 1).all() else emit("Mul", x, gain)
+
+        before, after = self._gains(len(self.shape))
+        return scaled(self.op.write(emit, scaled(inputs[0], before)), after)

@@ -1,0 +1,99 @@
+"""Operators in training that keep their input's bytes, and rebuild it in the backward pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bittrue.graph.activation import Activation
+from bittrue.graph.layer import real
+from bittrue.graph.operators.pointwise import Pointwise
+from bittrue.graph.operators.weighted import Product
+from bittrue.numerics.activations import Simulated, decode, decoded
+from bittrue.numerics.compiled import channels_innermost, dense, flat, kernel, laid_out, shaped
+
+
+def _as_bytes(x: Tensor | Simulated) -> tuple[Tensor, Tensor] | None:
+    if isinstance(x, Simulated) and x.format.bits <= 8 and torch.is_grad_enabled():
+        return x.bytes(), x.limits.detach()
+    return None
+
+
+def product(op: Product, x: Tensor | Simulated, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if kept := _as_bytes(x):
+        bias = None if bias is None else bias.to(weight.dtype)
+        return _Product.apply(real(x).to(weight.dtype), weight, bias, op, *kept)
+    return op(real(x), weight, bias)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, op: Product, *kept: Tensor
+    ) -> Tensor:
+        ctx.op = op
+        ctx.save_for_backward(weight, *kept)
+        return op(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, codes, limits = ctx.saved_tensors
+        x, wanted = decode(codes, limits, weight.dtype), list(ctx.needs_input_grad[:3])
+        return *ctx.op.gradients(grad, x, weight, wanted), None, None, None
+
+
+def multiply(a: Tensor | Simulated, b: Tensor | Simulated) -> Tensor:
+    first, second = _as_bytes(a), _as_bytes(b)
+    if first and second:
+        return _Multiply.apply(real(a), real(b), *first, *second)
+    return real(a) * real(b)
+
+
+class _Multiply(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, *kept: Tensor) -> Tensor:
+        ctx.save_for_backward(*kept)
+        return a * b
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        a, b = (decode(*ctx.saved_tensors[i : i + 2], grad.dtype) for i in (0, 2))
+        grad_a = (grad * b).sum_to_size(a.shape)
+        times_a = a.mul_(grad) if a.shape == grad.shape else a * grad
+        return grad_a, times_a.sum_to_size(b.shape), None, None, None, None
+
+
+def activate(layer: Activation, x: Tensor | Simulated) -> Tensor:
+    if kept := _as_bytes(x):
+        arrange = channels_innermost if layer.has_channels else dense
+        values = arrange(real(x))
+        return _Activate.apply(values, layer.op, layer.gains, laid_out(kept[0], values), kept[1])
+    return layer.compute(real(x))
+
+
+@kernel
+def _activate(x: Tensor, op: Pointwise, gains: Tensor) -> Tensor:
+    return (op(x * gains[0]) * gains[1]).to(x.dtype)
+
+
+@kernel
+def _activation_gradient(
+    grad: Tensor, op: Pointwise, gains: Tensor, codes: Tensor, limits: Tensor
+) -> Tensor:
+    slope = op.slope(decoded(codes, limits) * gains[0])
+    return (grad * slope * gains[0] * gains[1]).to(grad.dtype)
+
+
+class _Activate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, op: Pointwise, gains: Tensor, *kept: Tensor) -> Tensor:
+        ctx.op = op
+        ctx.save_for_backward(gains, *kept)
+        return shaped(_activate(flat(x).view(-1, gains.shape[1]), op, gains), x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gains, codes, limits = ctx.saved_tensors
+        rows = (flat(each).view(-1, gains.shape[1]) for each in (laid_out(grad, codes), codes))
+        result = _activation_gradient(next(rows), ctx.op, gains, next(rows), limits)
+        return shaped(result, codes), None, None, None, None

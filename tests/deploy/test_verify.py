@@ -2,15 +2,9 @@ import onnx
 import pytest
 import torch
 from nets import Residual, calibrated, conv_bn, exported, images
+from operator_nets import corrupt
 
 import bittrue
-
-
-def corrupt(path, name, factor):
-    model = onnx.load(path)
-    (tensor,) = [each for each in model.graph.initializer if each.name == name]
-    tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * factor, name))
-    onnx.save(model, path)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 import pytest
 
 from bittrue.errors import InputError
+from bittrue.graph.prepare import check_scheme
+from bittrue.graph.scheme import Scheme
 from bittrue.targets.load import BUILT_IN, load_target
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_built_in_targets_load(name):
-    assert load_target(name).name == name
+    assert check_scheme(Scheme(target=name)).name == name
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -26,6 +28,10 @@ def test_a_users_target_as_editors_save_it(encoding, tmp_path):
         ("weights: 8", "weights must be keys and values"),
         ("quantized_operators: [concatt]", "Did you mean concat"),
         ("activations: {bits: [32]}", "from 1 to 16"),
+        ("weights: {bits: []}", "from 1 to 16"),
+        ("symmetric_operators: [maxpool]", "Did you mean max_pool"),
+        ("runtime: integer", "needs power_of_two"),
+        ("activations: {rounding: half_up}", "needs activations that round to even"),
         ("[1, 2", "not valid"),
         ("", "keys and values"),
     ],
@@ -33,4 +39,4 @@ def test_a_users_target_as_editors_save_it(encoding, tmp_path):
 def test_mistakes_are_named(text, message, tmp_path):
     (tmp_path / "npu.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
-        load_target(tmp_path / "npu.yaml")
+        check_scheme(Scheme(target=str(tmp_path / "npu.yaml")))

@@ -1,23 +1,49 @@
 """Writing the files that a target's runtime loads."""
 
 import copy
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bittrue.deploy.qdq import QdqWriter, needed_opset
+from bittrue.deploy import encodings
+from bittrue.deploy.runtime import require_runtime
 from bittrue.deploy.settings import ExportSettings
+from bittrue.deploy.writers.clips import ClipWriter
+from bittrue.deploy.writers.pte import write_program
+from bittrue.deploy.writers.qdq import QdqWriter, lowest_opset, narrowest_opset
+from bittrue.deploy.writers.qonnx import QonnxWriter
+from bittrue.deploy.writers.translation import check_translatable
 from bittrue.errors import InputError
 from bittrue.files import atomic
 from bittrue.graph.model import QuantizedModel
 
 DEFAULT_OPSET = 18
 OPSETS = range(9, 26)
+_OTHER_WRITERS = {"integer": ClipWriter, "qonnx": QonnxWriter}
+# What has TIDL take the ranges from the file, rather than calibrate its own.
+IMPORT_SETTINGS = {
+    "integer": {
+        "compile_options": {
+            "tensor_bits": 8,
+            "accuracy_level": 0,
+            "advanced_options:quantization_scale_type": 1,
+        },
+        "native_importer": {"quantizationStyle": 3, "calibrationOption": 64},
+    },
+    "tidl": {
+        "compile_options": {
+            "tensor_bits": 8,
+            "accuracy_level": 0,
+            "advanced_options:prequantized_model": 1,
+        }
+    },
+}
 
 
 def file_name(q: QuantizedModel) -> str:
-    return "model.onnx"
+    return "model.pte" if q.target.runtime == "executorch" else "model.onnx"
 
 
 def frozen_copy(q: QuantizedModel) -> QuantizedModel:
@@ -26,15 +52,72 @@ def frozen_copy(q: QuantizedModel) -> QuantizedModel:
     return copy.deepcopy(q).cpu().eval()
 
 
+def check_deployable(q: QuantizedModel, settings: ExportSettings) -> None:
+    """Refuses now what could not be exported or verified once `q` is trained."""
+    require_runtime(q.target)
+    _check(q, settings)
+
+
 @torch.no_grad()
 def export(q: QuantizedModel, path: str | Path, **options: Any) -> list[Path]:
-    """Writes `q` for its target and returns the files. `options` are `ExportSettings` fields."""
-    settings, q = ExportSettings(**options), frozen_copy(q)
-    opset = settings.opset_version or max(DEFAULT_OPSET, needed_opset(q))
+    """Writes `q` for its target, and returns the files, `path` first.
+
+    `options` are the fields of `ExportSettings`.
+    """
+    settings, q, path = ExportSettings(**options), frozen_copy(q), Path(path)
+    _check(q, settings)
+    files = {path: _main_file(q, settings)}
+    if for_import := IMPORT_SETTINGS.get(q.target.runtime):
+        files[path.with_suffix(".tidl.json")] = json.dumps(for_import, indent=2).encode()
+    if version := _encodings_version(q, settings):
+        files |= encodings.files_beside(q, path, _opset(q, settings), version)
+    else:
+        # Those of an earlier export would describe another model.
+        for stale in encodings.paths_beside(path):
+            stale.unlink(missing_ok=True)
+    for name, content in files.items():
+        with atomic(name) as scratch:
+            scratch.write_bytes(content)
+    return list(files)
+
+
+def _writes_qdq(q: QuantizedModel) -> bool:
+    return q.target.runtime not in (*_OTHER_WRITERS, "executorch")
+
+
+def _opset(q: QuantizedModel, settings: ExportSettings) -> int:
+    if settings.opset_version is not None:
+        return settings.opset_version
+    return max(DEFAULT_OPSET, narrowest_opset(q)) if _writes_qdq(q) else DEFAULT_OPSET
+
+
+def _encodings_version(q: QuantizedModel, settings: ExportSettings) -> str | None:
+    version = settings.encodings or q.target.encodings
+    return None if version == "none" else version
+
+
+def _check(q: QuantizedModel, settings: ExportSettings) -> None:
+    opset, target = _opset(q, settings), q.target
+    if target.runtime == "executorch" and (settings.opset_version or settings.encodings):
+        raise InputError(f"{target.name} writes no ONNX, so it has no opset and no encodings.")
     if opset not in OPSETS:
         raise InputError(f"opset_version must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset}.")
+    if _writes_qdq(q) and opset < (lowest := lowest_opset(q)):
+        raise InputError(f"This model's quantizers need opset {lowest} or later, not {opset}.")
+    check_translatable(q, opset)
+    may_choose = target.runtime in ("onnxruntime", "reference", "qnn")
+    if settings.weight_storage == "uint8" and not may_choose:
+        raise InputError(f"{target.name} cannot run weights that are stored as uint8.")
+    if version := _encodings_version(q, settings):
+        encodings.check_encodable(q, version)
+
+
+def _main_file(q: QuantizedModel, settings: ExportSettings) -> bytes:
+    opset = _opset(q, settings)
+    if q.target.runtime == "executorch":
+        require_runtime(q.target)
+        return write_program(q)
+    if writer := _OTHER_WRITERS.get(q.target.runtime):
+        return writer(q, opset).write().SerializeToString()
     storage = settings.weight_storage or ("int8" if q.target.weights.signed else "uint8")
-    model = QdqWriter(q, opset, storage == "int8").write()
-    with atomic(path) as scratch:
-        scratch.write_bytes(model.SerializeToString())
-    return [Path(path)]
+    return QdqWriter(q, opset, storage == "int8").write().SerializeToString()

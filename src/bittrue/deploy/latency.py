@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from bittrue.deploy.export import DEFAULT_OPSET, frozen_copy
-from bittrue.deploy.runtime import OnnxRuntime, open_file
-from bittrue.deploy.writer import Writer
+from bittrue.deploy.runners.onnxruntime import OnnxRuntime
+from bittrue.deploy.runtime import open_file
+from bittrue.deploy.writers.base import Writer
 from bittrue.graph.model import QuantizedModel
 
 SECONDS_EACH = 0.4

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from bittrue.targets.target import Encodings
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings:
@@ -11,3 +13,5 @@ class ExportSettings:
     weight_storage: Literal["uint8", "int8"] | None = None
     """The type of 8-bit weights, if not the target's. int8 is faster on ARM and with VNNI, but
     saturates on other x86 processors."""
+    encodings: Encodings | None = None
+    """Also write float ONNX with AIMET encodings of this version. For qnn, 1.0.0 by default."""

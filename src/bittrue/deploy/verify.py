@@ -2,7 +2,6 @@
 
 import platform
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,74 +9,18 @@ import torch
 from torch import Tensor
 
 from bittrue.batches import images_of
-from bittrue.deploy.comparison import LayerComparison, LayerResult, reproduced
-from bittrue.deploy.runtime import Census, OnnxRuntime, open_file
+from bittrue.deploy.comparison import LayerComparison
+from bittrue.deploy.encodings import check_beside
+from bittrue.deploy.runners.base import Runtime
+from bittrue.deploy.runtime import open_file
+from bittrue.deploy.verification import Verification
 from bittrue.errors import InputError
 from bittrue.graph.model import QuantizedModel, evaluating
 
 # Every inner tensor of these images is held at once, a few images at a time.
 LAYER_IMAGES, AT_ONCE = 16, 4
-
-
-@dataclass
-class Verification:
-    runtime: str
-    processor: str
-    bit_true: bool
-    """Whether the standard is 0 differing logits, rather than one step in each layer."""
-    integer_operators: dict[str, int]
-    float_operators: dict[str, int]
-    images: int = 0
-    differing_logits: int = 0
-    agreeing: int = 0
-    """Images on which the file and the model give the same top class."""
-    layers: list[LayerResult] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-
-    @property
-    def ok(self) -> bool:
-        return not self.problems
-
-    @property
-    def mismatches(self) -> int:
-        """The values that break the standard."""
-        in_layers = sum(layer.mismatches for layer in self.layers)
-        return (self.differing_logits or in_layers) if self.bit_true else in_layers
-
-    @property
-    def first_mismatch(self) -> LayerResult | None:
-        return next((layer for layer in self.layers if layer.mismatches), None)
-
-    @property
-    def integer_ops(self) -> int:
-        return sum(self.integer_operators.values())
-
-    @property
-    def float_ops(self) -> int:
-        return sum(self.float_operators.values())
-
-    @property
-    def standard(self) -> str:
-        return "0 differing logits" if self.bit_true else "each layer within one step"
-
-    def summary(self) -> dict[str, Any]:
-        derived = ("ok", "mismatches", "standard", "integer_ops", "float_ops")
-        fields = {key: value for key, value in asdict(self).items() if key != "layers"}
-        first = self.first_mismatch
-        named = {"first_mismatch": first and first.name}
-        return {key: getattr(self, key) for key in derived} | fields | named
-
-    def __str__(self) -> str:
-        floats = ", ".join(f"{count} {name}" for name, count in self.float_operators.items())
-        verdict = "Verified" if self.ok else "Verification failed"
-        lines = [
-            f"{verdict} on {self.runtime}, {self.processor}.",
-            f"Standard: {self.standard}. {self.mismatches} mismatches, and the same top class on "
-            f"{self.agreeing} of {self.images} images.",
-            f"Operators: {self.integer_ops} integer, {self.float_ops} float"
-            + (f" ({floats})." if floats else "."),
-        ]
-        return "\n".join(lines + self.problems)
+# Codes that round the other way grow into noise as large as that of quantization itself.
+NOISE_FACTOR = 4
 
 
 @torch.no_grad()
@@ -92,71 +35,99 @@ def verify(
     `on_logits(deployed_logits, batch)` lets a caller score the file in the same pass.
     """
     q.require_calibration()
-    runtime, cpu = open_file(path), torch.cpu.get_capabilities()
-    # Other processors' kernels round differently.
-    known_kernels = q.target.runtime == "onnxruntime" and bool(cpu.get("avx2"))
-    layers = LayerComparison(q, runtime, known_kernels)
-    census = runtime.census()
-    result = Verification(
-        runtime.name,
-        _processor(cpu),
-        known_kernels and all(map(reproduced, q.layers)),
-        dict(census.integer),
-        dict(census.floating),
-        layers=list(layers.results.values()),
-    )
+    verifier = _Verifier(q, open_file(path))
     with evaluating(q), torch.autocast(q.device.type, enabled=False):
         for batch in [batches] if isinstance(batches, Tensor) else batches:
-            images = q.checked(images_of(batch))
-            _compare_layers(layers, images[: max(LAYER_IMAGES - result.images, 0)])
-            ours, theirs = q(images.to(q.device)).cpu(), runtime(images)
-            differs = (ours != theirs).flatten(1)
-            if result.bit_true and not result.first_mismatch and not result.differing_logits:
-                _compare_layers(layers, images[differs.any(1).to(images.device)][:AT_ONCE])
-            result.images += len(images)
-            result.differing_logits += int(differs.sum())
-            result.agreeing += int((ours.flatten(1).argmax(1) == theirs.flatten(1).argmax(1)).sum())
+            logits = verifier.add(q.checked(images_of(batch)))
             if on_logits:
-                on_logits(theirs, batch)
+                on_logits(logits, batch)
+    result = verifier.result
     if not result.images:
         raise InputError("Verification needs at least one image, and there were none.")
-    result.problems = _problems(q, runtime, census, result)
+    result.problems = verifier.differences() + verifier.faults() + check_beside(q, Path(path))
     return result
 
 
-def _compare_layers(layers: LayerComparison, images: Tensor) -> None:
-    for start in range(0, len(images), AT_ONCE):
-        layers.add(images[start : start + AT_ONCE])
+class _Verifier:
+    def __init__(self, q: QuantizedModel, runtime: Runtime) -> None:
+        self.q, self.runtime, self.census = q, runtime, runtime.census()
+        self.layers = LayerComparison(q, runtime.opened_up(q))
+        self.result = Verification(
+            runtime.name,
+            _processor(),
+            all(map(runtime.reproduces, q.layers)),
+            dict(self.census.integer),
+            dict(self.census.floating),
+            layers=list(self.layers.results.values()),
+            caveat=runtime.caveat,
+        )
+        self.drifted = False
+        """Whether the file's logits are not those that it gave while it showed its layers."""
+
+    def add(self, images: Tensor) -> Tensor:
+        """Returns the file's logits."""
+        result = self.result
+        ours, theirs = self.q(images.to(self.q.device)).cpu(), self.runtime(images)
+        if ours.shape != theirs.shape:
+            raise InputError("The file has other outputs: it is another model's.")
+        differs = (ours != theirs).flatten(1)
+        chosen = list(range(min(LAYER_IMAGES - result.images, len(images))))
+        if not (result.first_mismatch or result.differing_logits):
+            chosen += [i for i in differs.any(1).nonzero()[:AT_ONCE, 0].tolist() if i not in chosen]
+        for start in range(0, len(chosen), AT_ONCE):
+            part = chosen[start : start + AT_ONCE]
+            self._compare_layers(images[part], theirs[part])
+        result.images += len(images)
+        result.differing_logits += int(differs.sum())
+        result.agreeing += int((ours.flatten(1).argmax(1) == theirs.flatten(1).argmax(1)).sum())
+        return theirs
+
+    def _compare_layers(self, images: Tensor, logits: Tensor) -> None:
+        """Showing its inner tensors can change a runtime's kernels, so the logits must agree."""
+        shown = self.layers.add(images)
+        allowed = self.runtime.float_rounding * logits.abs().max()
+        if (
+            drift := (shown - logits).abs().max()
+        ) > allowed and self.layers.runtime is self.runtime:
+            in_float = self.q.walk(images.to(self.q.device), lambda layer, *x: layer.in_float(*x))
+            allowed = NOISE_FACTOR * (shown - in_float.cpu()).abs().max()
+        self.drifted |= not drift <= allowed
+
+    def differences(self) -> list[str]:
+        if not (first := self.result.first_mismatch):
+            differ = self.result.mismatches or self.drifted
+            return ["The logits differ, though no layer does when it is run alone."] * bool(differ)
+        found = [
+            f"The first layer that differs on identical inputs is {first.name}: "
+            f"{first.mismatches} of {first.values} values, by up to {first.largest_gap:.3g} steps."
+        ]
+        if self.runtime.saturates(first.name):
+            found.append(
+                "The cause is saturation: without VNNI, this runtime adds pairs of uint8-by-int8 "
+                "products in 16 bits. Export with --weight-storage uint8, or train with 7-bit "
+                "weights."
+            )
+        return found
+
+    def faults(self) -> list[str]:
+        """What is wrong with the file, whatever it computes."""
+        q, runtime, found = self.q, self.runtime, self.runtime.broken_rules()
+        expected = sum(layer.integer for layer in q.weighted_layers())
+        if self.census.integer_products not in (None, expected):
+            found.append(
+                f"{self.census.integer_products} convolutions and linear layers run on integer "
+                f"kernels, where {expected} should."
+            )
+        if runtime.target != q.target:
+            found.append(f"The file is for another target than the model's {q.target.name}.")
+        if (runtime.classes, runtime.preprocessing) != (q.classes, q.preprocessing):
+            found.append("The file's class names or preprocessing are not the model's.")
+        return found
 
 
-def _has_vnni(cpu: Any) -> bool:
-    return bool(cpu.get("avx512_vnni") or cpu.get("avx_vnni"))
-
-
-def _processor(cpu: Any) -> str:
+def _processor() -> str:
+    cpu = torch.cpu.get_capabilities()
     name = cpu.get("cpu_name") or platform.machine()
     if cpu["architecture"] != "x86_64":
         return name
-    return f"{name} ({'with' if _has_vnni(cpu) else 'without'} VNNI)"
-
-
-def _problems(
-    q: QuantizedModel, runtime: OnnxRuntime, census: Census, result: Verification
-) -> list[str]:
-    problems = []
-    if first := result.first_mismatch:
-        problems.append(
-            f"The first layer that differs on identical inputs is {first.name}: "
-            f"{first.mismatches} of {first.values} values, by up to {first.largest_gap:.3g} steps."
-        )
-    elif result.mismatches:
-        problems.append("The logits differ, though no layer does when it is run alone.")
-    expected = sum(layer.integer for layer in q.weighted_layers())
-    if q.target.runtime != "reference" and census.integer_products != expected:
-        problems.append(
-            f"{census.integer_products} convolutions and linear layers run on integer kernels, "
-            f"where {expected} should."
-        )
-    if (runtime.classes, runtime.preprocessing) != (q.classes, q.preprocessing):
-        problems.append("The file's class names or preprocessing are not the model's.")
-    return problems
+    return f"{name} ({'with' if cpu.get('avx512_vnni') or cpu.get('avx_vnni') else 'without'} VNNI)"

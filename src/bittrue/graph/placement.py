@@ -103,15 +103,23 @@ class _Placement:
         joins = isinstance(layer.op, Concat) and layer.name in self.quantized
         return joins and self.target.shared_concat
 
-    def quantizer(self, bits: int, bounds: Bounds) -> Quantizer:
-        format = activation_format(bits, bounds[0] >= 0, self.target)
+    def forbids_zero_point(self, layer: Layer) -> bool:
+        """A reader can force symmetry on the layer that it reads."""
+        readers, kinds = self.readers[layer.name], self.target.symmetric_operators
+        return any(each.op.kind in kinds for each in (layer, *readers)) or any(
+            self.forbids_zero_point(each) for each in readers if isinstance(each.op, Move)
+        )
+
+    def quantizer(self, bits: int, bounds: Bounds, *writers: Layer) -> Quantizer:
+        symmetric = any(map(self.forbids_zero_point, writers))
+        format = activation_format(bits, bounds[0] >= 0, self.target, symmetric)
         capped = bounds[0] >= 0 and not format.power_of_two
         return Quantizer(format, learned=self.learned, ceiling=bounds[1] if capped else math.inf)
 
     def keep(self, layer: Layer, bits: int | None) -> None:
         op = layer.clip or layer.op
         self.bounds[layer.name] = op.bounds(*(self.bounds[name] for name in layer.inputs))
-        layer.quantizer = self.quantizer(bits, self.bounds[layer.name]) if bits else None
+        layer.quantizer = self.quantizer(bits, self.bounds[layer.name], layer) if bits else None
         self.placed[layer.name] = layer
 
     def on_wanted_grid(self, reader: Layer, name: str) -> str:
@@ -130,7 +138,7 @@ class _Placement:
         group = [layer for layer in self.placed.values() if layer.quantizer in quantizers]
         lows, highs = zip(*(self.bounds[layer.name] for layer in group), strict=True)
         bits = max(each.format.bits for each in quantizers)
-        shared = self.quantizer(bits, (min(lows), max(highs)))
+        shared = self.quantizer(bits, (min(lows), max(highs)), *group)
         for layer in group:
             layer.quantizer = shared
 

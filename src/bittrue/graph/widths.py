@@ -1,13 +1,22 @@
 """Which bits each layer gets, and the formats that these mean on a target."""
 
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from bittrue.errors import InputError, unknown
 from bittrue.graph.layer import Layer
+from bittrue.graph.operators import OPERATORS
 from bittrue.graph.scheme import Bits, Scheme
 from bittrue.graph.weighted import Weighted
 from bittrue.numerics.formats import Format
 from bittrue.targets.target import Target
+
+
+def check_operators(target: Target) -> None:
+    for name in (*target.quantized_operators, *target.symmetric_operators):
+        if name not in OPERATORS:
+            error = unknown("operator", name, OPERATORS)
+            raise InputError(f"The target {target.name} is not valid. {error}")
 
 
 def check_bits(text: str, target: Target) -> None:
@@ -64,8 +73,12 @@ def weight_format(bits: Bits, target: Target) -> Format:
     )
 
 
-def activation_format(bits: int, non_negative: bool, target: Target) -> Format:
+def activation_format(
+    bits: int, non_negative: bool, target: Target, without_zero_point: bool = False
+) -> Format:
     rules, half = target.activations, 2 ** (bits - 1)
+    if without_zero_point:
+        rules = replace(rules, symmetric=True, signed=rules.signed or not non_negative)
     low = -half if rules.signed else 0
     high = low + 2 * half - 1
     middle, low = low + half, low + rules.narrow

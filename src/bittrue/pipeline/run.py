@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from bittrue.deploy.export import export, file_name
+from bittrue.deploy.export import check_deployable, export, file_name
 from bittrue.deploy.latency import latency
 from bittrue.deploy.verify import Verification, verify
 from bittrue.errors import InputError
@@ -48,6 +48,7 @@ def run(
     start = open_start(config, settings.keys())
     check_start(config, start, may_train)
     prepared = start.saved or start.prepare(start.module, start.scheme)
+    check_deployable(prepared, config.export)
 
     cluster = Cluster(config.hardware)
     plan = make_plan(config, start, cluster.world_size)

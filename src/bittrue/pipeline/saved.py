@@ -4,7 +4,8 @@ import logging
 from pathlib import Path
 
 from bittrue.data.transforms import SMALL_SIDE
-from bittrue.deploy.runtime import OnnxRuntime, open_file
+from bittrue.deploy.runners.base import Runtime
+from bittrue.deploy.runtime import SUFFIXES, open_file
 from bittrue.errors import InputError
 from bittrue.graph.checkpoint import load
 from bittrue.graph.model import QuantizedModel
@@ -12,7 +13,7 @@ from bittrue.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
 
-SavedModel = QuantizedModel | OnnxRuntime
+SavedModel = QuantizedModel | Runtime
 
 
 def checkpoint_path(name: str) -> Path:
@@ -30,14 +31,14 @@ def open_checkpoint(name: str) -> QuantizedModel:
 
 def open_model(name: str) -> SavedModel:
     path = Path(name).expanduser()
-    return open_file(path) if path.suffix.lower() == ".onnx" else open_checkpoint(name)
+    return open_file(path) if path.suffix.lower() in SUFFIXES else open_checkpoint(name)
 
 
 def shapes_of(model: SavedModel) -> tuple[tuple[int, ...], int]:
     """The shape of one image, and the number of outputs."""
     if isinstance(model, QuantizedModel):
         return tuple(model.layers[0].shape[1:]), model.layers[-1].shape[1]
-    return tuple(model.session.get_inputs()[0].shape[1:]), model.session.get_outputs()[0].shape[1]
+    return model.image_shape, model.outputs
 
 
 def preprocessing_of(model: SavedModel) -> Preprocessing:

@@ -3,7 +3,21 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from bittrue.errors import InputError
+
 Rounding = Literal["even", "half_up", "half_away"]
+RuntimeName = Literal[
+    "reference",
+    "onnxruntime",
+    "openvino",
+    "qnn",
+    "tensorrt",
+    "tidl",
+    "integer",
+    "executorch",
+    "qonnx",
+]
+Encodings = Literal["none", "0.6.1", "1.0.0", "2.0.0"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +35,8 @@ class Weights:
     """When to leave out the lowest code, as in -127 to 127."""
     signed: bool = True
     """Store 8-bit weights as int8, rather than as uint8 around 128."""
+    packed: bool = True
+    """Store weights of 4 bits or fewer in ONNX's int4 or int2, behind a Cast."""
     rounding: Rounding = "even"
 
 
@@ -38,8 +54,9 @@ class Activations:
 @dataclass(frozen=True, kw_only=True)
 class Target:
     name: str
-    runtime: Literal["onnxruntime", "reference"] = "reference"
-    """What verifies an export. `reference` is onnxruntime with its optimizer off."""
+    runtime: RuntimeName = "reference"
+    """What verifies an export, which also settles the kind of file. `reference` is onnxruntime
+    with its optimizer off, and `integer` an executor of Clip graphs that only sums and shifts."""
     weights: Weights = field(default_factory=Weights)
     activations: Activations = field(default_factory=Activations)
     power_of_two: bool = False
@@ -50,6 +67,8 @@ class Target:
     """The widest tensors that the runtime has integer kernels for."""
     quantized_operators: tuple[str, ...] = ()
     """What reads quantized tensors, besides convolutions and linear layers."""
+    symmetric_operators: tuple[str, ...] = ()
+    """What can neither read nor write a zero point. `quantize` is the network's input."""
     quantized_outputs: bool = True
     """Whether a kernel must write a quantized tensor, even if nothing reads it as one."""
     float_linear_output: bool = True
@@ -60,3 +79,50 @@ class Target:
     """Whether a concatenation's inputs and output share one range."""
     clip_codes: bool = False
     """Write clipping and padding on the codes, rather than on floats before they are quantized."""
+    static_batch: bool = False
+    """Whether the file must fix the batch size, which is then 1."""
+    encodings: Encodings = "none"
+    """The version of AIMET encodings that every export also writes."""
+
+    def __post_init__(self) -> None:
+        widths = {
+            "The bits of weights": self.weights.bits,
+            "The bits of activations": self.activations.bits,
+            "integer_bits": (self.integer_bits,),
+        }
+        for what, bits in widths.items():
+            if not bits or not all(1 <= width <= 16 for width in bits):
+                raise InputError(f"{what} must be from 1 to 16, not {list(bits)}.")
+        for demand, met in self._demands().items():
+            if not met:
+                raise InputError(f"The runtime {self.runtime} needs {demand}.")
+
+    def _demands(self) -> dict[str, bool]:
+        """What the runtime's kind of file cannot do without."""
+        activations = self.activations
+        if self.runtime == "integer":
+            return {
+                "power_of_two": self.power_of_two,
+                "symmetric weights and activations": self.weights.symmetric
+                and activations.symmetric,
+                "activations that round half_up": activations.rounding == "half_up",
+                "unsigned 8-bit activations with all their codes": activations.bits == (8,)
+                and not (activations.signed or activations.narrow),
+            }
+        demands = {"activations that round to even": activations.rounding == "even"}
+        if self.runtime in ("qonnx", "executorch"):
+            demands["symmetric weights"] = self.weights.symmetric
+            demands["static_batch"] = self.static_batch
+        if self.runtime == "qonnx":
+            demands["symmetric activations"] = activations.symmetric
+            demands["a float bias"] = self.bias == "float"
+        if self.runtime == "executorch":
+            demands["signed 8-bit activations"] = activations.signed and activations.bits == (8,)
+        return demands
+
+    @property
+    def arithmetic(self) -> Literal["float32", "fixed_point", "plain"]:
+        """How its integer kernels rescale: see the methods of `Operator` with these jobs."""
+        if self.runtime == "onnxruntime":
+            return "float32"
+        return "fixed_point" if self.runtime == "executorch" else "plain"

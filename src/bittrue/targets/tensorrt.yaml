@@ -1,7 +1,9 @@
 # TensorRT's explicit quantization: int8 with no zero point, on the inputs of weighted layers.
 name: tensorrt
+runtime: tensorrt
 weights:
   bits: [1, 2, 3, 4, 5, 6, 7, 8]
+  packed: false
 activations:
   symmetric: true
   signed: true

@@ -1,6 +1,7 @@
 """Operators without weights that runtimes compute on integers.
 
-Each `integer` follows onnxruntime's x86 kernel operation by operation, so that it rounds alike.
+Each `integer` follows onnxruntime's x86 kernel operation by operation, so that it rounds alike,
+and each `fixed_point` follows XNNPACK's.
 """
 
 import math
@@ -51,6 +52,13 @@ class Add(Arithmetic):
         offset = grid.zero_point - fma(a.grid.zero_point, ratio_a, ratio_b * b.grid.zero_point)
         total = fma(a.stored(), ratio_a, fma(b.stored(), ratio_b, offset))
         return total.round_().sub_(grid.zero_point)
+
+    def fixed_point(self, grid: Grid, *inputs: Coded) -> Tensor:
+        ratios = torch.stack([each.grid.scale / grid.scale for each in inputs])
+        # The larger multiplier has 21 bits, and halves round up.
+        unit = (21 - ratios.max().frexp().exponent).double().exp2()
+        a, b = (x.codes.double() * m for x, m in zip(inputs, (ratios * unit).round(), strict=True))
+        return ((a + b) / unit + 0.5).floor_().float()
 
     def write(self, emit: Emit, *inputs: str) -> str:
         return emit("Add", *inputs)
@@ -108,7 +116,15 @@ class Concat(Arithmetic):
 
 
 @dataclass(frozen=True)
-class GlobalPool(Arithmetic):
+class Pool(Arithmetic):
+    def plain(self, grid: Grid, *inputs: Coded) -> Tensor:
+        # The sum of the codes is exact, so that only the division rounds.
+        codes, source = inputs[0]
+        return self(codes.double()).float() * source.scale / grid.scale
+
+
+@dataclass(frozen=True)
+class GlobalPool(Pool):
     """The mean over height and width. Capture adds a reshape where those axes are dropped."""
 
     kind = "global_pool"
@@ -140,7 +156,7 @@ class GlobalPool(Arithmetic):
 
 
 @dataclass(frozen=True)
-class AveragePool(Arithmetic):
+class AveragePool(Pool):
     kind = "average_pool"
     captures = ("avg_pool2d", "adaptive_avg_pool2d")
 
@@ -171,7 +187,7 @@ class AveragePool(Arithmetic):
         )
 
     def integer(self, grid: Grid, *inputs: Coded) -> Tensor:
-        return _round_with_zero_point(super().integer(grid, *inputs), grid)
+        return _round_with_zero_point(self(inputs[0].real()) / grid.scale, grid)
 
     def write(self, emit: Emit, *inputs: str) -> str:
         return emit(

@@ -1,6 +1,7 @@
 """Collects ONNX nodes and constants under names that come from the layers."""
 
 from collections import Counter
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -59,3 +60,16 @@ class OnnxGraph:
                 self.emit("Identity", tensor)
             self.nodes[-1].output[0] = name
         return name
+
+    def model(self, images: onnx.ValueInfoProto, logits: onnx.ValueInfoProto) -> onnx.ModelProto:
+        used = {name for node in self.nodes for name in node.input}
+        constants = [each for name, each in self.constants.items() if name in used]
+        standard = [helper.make_opsetid("", self.opset)]
+        custom = [helper.make_opsetid(name, 1) for name in {n.domain for n in self.nodes} if name]
+        return helper.make_model(
+            helper.make_graph(self.nodes, "bittrue", [images], [logits], constants),
+            opset_imports=standard + custom,
+            ir_version=max(helper.find_min_ir_version_for(standard), 4),
+            producer_name="bittrue",
+            producer_version=version("bittrue"),
+        )

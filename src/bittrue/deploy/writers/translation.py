@@ -10,7 +10,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from bittrue.deploy.onnx_graph import OnnxGraph
+from bittrue.deploy.writers.onnx_graph import OnnxGraph
 from bittrue.errors import InputError, RunError
 from bittrue.graph.layer import Layer
 from bittrue.graph.model import QuantizedModel
@@ -23,11 +23,15 @@ MAX_OPSET = 22
 Read = Callable[[str], str]
 
 
+def check_translatable(q: QuantizedModel, opset: int) -> None:
+    for layer in q.layers:
+        if isinstance(layer.op, Foreign) and opset < MIN_OPSET:
+            raise InputError(f"{layer.name} needs opset {MIN_OPSET} or later.")
+
+
 def translate_foreign(q: QuantizedModel, graph: OnnxGraph) -> Callable[[Layer, Read], str]:
     """A function that adds one foreign layer's nodes to `graph`, and returns their result."""
     foreign = [layer for layer in q.layers if isinstance(layer.op, Foreign)]
-    if foreign and graph.opset < MIN_OPSET:
-        raise InputError(f"{foreign[0].name} needs opset {MIN_OPSET} or later.")
     source = _export(q, foreign, min(graph.opset, MAX_OPSET)) if foreign else onnx.GraphProto()
     producers = {name: node for node in source.node for name in node.output}
     constants = {each.name: each for each in source.initializer}
@@ -88,7 +92,7 @@ class _ForeignLayers(nn.Module):
 def _export(q: QuantizedModel, foreign: list[Layer], opset: int) -> onnx.GraphProto:
     module = _ForeignLayers(q, foreign).eval()
     try:
-        with _quiet():
+        with quiet():
             program = torch.onnx.export(
                 module,
                 (module.example,),
@@ -109,7 +113,7 @@ def _export(q: QuantizedModel, foreign: list[Layer], opset: int) -> onnx.GraphPr
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):

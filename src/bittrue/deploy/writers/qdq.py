@@ -8,9 +8,8 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from bittrue.deploy.onnx_graph import to_array
-from bittrue.deploy.writer import Writer
-from bittrue.errors import InputError
+from bittrue.deploy.writers.base import Writer
+from bittrue.deploy.writers.onnx_graph import to_array
 from bittrue.graph.layer import Layer
 from bittrue.graph.model import QuantizedModel
 from bittrue.graph.operators.moves import Dropout, Pad
@@ -35,12 +34,16 @@ def packed_types(format: Format) -> list[tuple[Any, int]]:
     return [(dtype, opset) for dtype, opset in PACKED if holds(dtype)]
 
 
-def needed_opset(q: QuantizedModel) -> int:
+def lowest_opset(q: QuantizedModel) -> int:
+    widest = max((each.format.bits for each in q.quantizers()), default=0)
+    return WIDE_OPSET if widest > 8 else PER_CHANNEL_OPSET if widest else 0
+
+
+def narrowest_opset(q: QuantizedModel) -> int:
     """The lowest opset in which every tensor has its narrowest type."""
-    weights = [layer.weight_quantizer for layer in q.weighted_layers()]
+    weights = [layer.weight_quantizer for layer in q.weighted_layers() if q.target.weights.packed]
     opsets = [opset for each in weights if each for _, opset in packed_types(each.format)[:1]]
-    opsets += [WIDE_OPSET for each in q.quantizers() if each.format.bits > 8]
-    return max([PER_CHANNEL_OPSET, *opsets])
+    return max([lowest_opset(q), *opsets])
 
 
 def storage_type(format: Format) -> np.dtype:
@@ -51,9 +54,6 @@ class QdqWriter(Writer):
     """The codes of a quantized layer are named `<layer>.codes`."""
 
     def __init__(self, q: QuantizedModel, opset: int, signed_weights: bool) -> None:
-        wide = any(each.format.bits > 8 for each in q.quantizers())
-        if opset < (lowest := WIDE_OPSET if wide else PER_CHANNEL_OPSET):
-            raise InputError(f"This model's quantizers need opset {lowest} or later, not {opset}.")
         super().__init__(q, opset)
         self.signed_weights = signed_weights
 
@@ -103,9 +103,12 @@ class QdqWriter(Writer):
         return self.graph.named(codes, f"{layer.name}.codes")
 
     def _clip_floats(self, layer: Layer, result: str, allowed: Grid) -> str:
-        if allowed.format.bits < allowed.format.storage_bits:
-            low, high = (float(each * allowed.scale) for each in (allowed.low, allowed.high))
-            return Clip(low, high).write(self.emit, result)
+        format = allowed.format
+        low, high = format.storage_range
+        # A grid that starts at zero holds a tensor that is never negative.
+        if format.high < high or format.low not in (low, format.zero_point):
+            ends = (float(each * allowed.scale) for each in (allowed.low, allowed.high))
+            return Clip(*ends).write(self.emit, result)
         if layer.clip and not layer.separate_clip:
             return Clip(0.0, torch.inf).write(self.emit, result)
         return layer.clip.write(self.emit, result) if layer.clip else result
@@ -139,7 +142,8 @@ class QdqWriter(Writer):
         dtype = np.dtype("uint8") if unsigned else storage_type(format)
         zero_point = grid.zero_point + 128 * unsigned
         codes = codes + zero_point.view(-1, *[1] * (codes.ndim - 1))
-        packed = [each for each, opset in packed_types(format) if opset <= self.graph.opset]
+        types = packed_types(format) if self.q.target.weights.packed else []
+        packed = [each for each, opset in types if opset <= self.graph.opset]
         stored = self.graph.constant(to_array(codes, dtype), name, (*packed, dtype)[0])
         if packed:
             # The runtime folds the cast as it loads, and then has integer kernels for the result.

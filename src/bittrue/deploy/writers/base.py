@@ -1,14 +1,11 @@
 """Writes a model's layers as an ONNX graph. Subclasses say how quantization is spelled."""
 
-import json
-from dataclasses import asdict
-from importlib.metadata import version
-
 import onnx
 from onnx import TensorProto, helper
 
-from bittrue.deploy.onnx_graph import OnnxGraph
-from bittrue.deploy.translation import translate_foreign
+from bittrue.deploy.metadata import OUTPUT, Metadata
+from bittrue.deploy.writers.onnx_graph import OnnxGraph
+from bittrue.deploy.writers.translation import translate_foreign
 from bittrue.errors import InputError
 from bittrue.graph.layer import Layer
 from bittrue.graph.model import QuantizedModel
@@ -17,9 +14,6 @@ from bittrue.graph.operators.moves import Move
 from bittrue.graph.placement import grid_owner
 from bittrue.graph.weighted import Deployed, Weighted
 from bittrue.numerics.quantizer import Grid
-
-OUTPUT = "logits"
-METADATA_VERSION = 1
 
 
 class Writer:
@@ -52,6 +46,9 @@ class Writer:
     def move(self, layer: Layer) -> str:
         return self.graph.named(layer.op.write(self.emit, *self.operands(layer)), layer.name)
 
+    def compute(self, layer: Layer) -> str:
+        return layer.write(self.emit, *self.operands(layer))
+
     def finish(self, layer: Layer, result: str) -> str:
         """Applies the layer's clip and its quantizer."""
         if layer.clip:
@@ -67,8 +64,7 @@ class Writer:
             elif isinstance(layer.op, Foreign):
                 self.results[layer.name] = self.finish(layer, translated(layer, self.read))
             else:
-                result = layer.op.write(self.emit, *self.operands(layer))
-                self.results[layer.name] = self.finish(layer, result)
+                self.results[layer.name] = self.finish(layer, self.compute(layer))
         self.graph.scope = OUTPUT
         last = self.read(self.q.layers[-1].name)
         if self.graph.nodes and self.graph.nodes[-1].output[0] == last:
@@ -77,43 +73,23 @@ class Writer:
             self.graph.named(last, OUTPUT)
         return self._model()
 
+    def _declared(self, name: str, layer: Layer) -> onnx.ValueInfoProto:
+        sizes: list[int | str | None] = [abs(size) for size in layer.shape]
+        if not self.q.target.static_batch:
+            sizes = [n if n >= 0 else "batch" if n == -1 else None for n in layer.shape]
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, sizes)
+
     def _model(self) -> onnx.ModelProto:
-        q, graph = self.q, self.graph
-        ends = ((q.layers[0].name, q.layers[0].shape), (OUTPUT, q.layers[-1].shape))
-        images, logits = (
-            helper.make_tensor_value_info(
-                name,
-                TensorProto.FLOAT,
-                [n if n >= 0 else "batch" if n == -1 else None for n in shape],
-            )
-            for name, shape in ends
-        )
-        used = {name for node in graph.nodes for name in node.input}
-        constants = [each for name, each in graph.constants.items() if name in used]
-        standard = [helper.make_opsetid("", graph.opset)]
-        custom = [helper.make_opsetid(name, 1) for name in {n.domain for n in graph.nodes} if name]
-        model = helper.make_model(
-            helper.make_graph(graph.nodes, "bittrue", [images], [logits], constants),
-            opset_imports=standard + custom,
-            ir_version=max(helper.find_min_ir_version_for(standard), 4),
-            producer_name="bittrue",
-            producer_version=version("bittrue"),
-        )
-        metadata = {
-            "bittrue": {
-                "version": METADATA_VERSION,
-                "target": asdict(q.target),
-                "bits": q.scheme.bits,
-            },
-            "classes": q.classes,
-            "preprocessing": q.preprocessing and asdict(q.preprocessing),
-        }
-        helper.set_model_props(model, {k: json.dumps(v) for k, v in metadata.items() if v})
+        first, last = self.q.layers[0], self.q.layers[-1]
+        model = self.graph.model(self._declared(first.name, first), self._declared(OUTPUT, last))
+        helper.set_model_props(model, Metadata.of(self.q).entries())
         try:
             onnx.checker.check_model(model)
         except onnx.checker.ValidationError as error:
             cause = str(error).splitlines()[0]
             raise InputError(
-                f"The model cannot be written in opset {graph.opset}: {cause}"
+                f"The model cannot be written in opset {self.graph.opset}: {cause}"
             ) from None
-        return model
+        # Compilers for fixed shapes want every tensor's size in the file.
+        static = self.q.target.static_batch
+        return onnx.shape_inference.infer_shapes(model, data_prop=True) if static else model

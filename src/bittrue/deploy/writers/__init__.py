@@ -1,0 +1,1 @@
+"""One writer for each way in which a file spells quantization."""

@@ -1,0 +1,11 @@
+# ExecuTorch's XNNPACK backend.
+name: executorch
+runtime: executorch
+weights:
+  bits: [1, 2, 3, 4, 5, 6, 7, 8]
+activations:
+  signed: true
+quantized_operators: [add, mul, concat, global_pool]
+float_linear_output: false
+shared_concat: true
+static_batch: true

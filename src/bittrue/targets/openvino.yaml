@@ -1,0 +1,9 @@
+# OpenVINO's CPU plugin.
+name: openvino
+runtime: openvino
+weights:
+  # Without VNNI, 8-bit weights saturate as int8 and run in float as uint8.
+  bits: [1, 2, 3, 4, 5, 6, 7]
+  packed: false
+quantized_operators: [add, concat, average_pool, global_pool]
+shared_concat: true

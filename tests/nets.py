@@ -59,10 +59,10 @@ def images(count=8, size=16, channels=3, seed=0):
     return torch.randn(count, channels, *size, generator=torch.Generator().manual_seed(seed))
 
 
-def calibrated(model, x=None, **options):
+def calibrated(model, x=None, calibration="mse", **options):
     x = images() if x is None else x
     q = bittrue.prepare(model.eval(), x, **options)
-    bittrue.calibrate(q, [x])
+    bittrue.calibrate(q, [x], calibration=calibration)
     return q
 
 

@@ -13,7 +13,7 @@ from bittrue.numerics.quantizer import covering_grid
 def grid_for(values, bits, **settings):
     seen = Histogram(values.device)
     for part in values.chunk(7):
-        seen.add(part)
+        seen.add(part, 1)
     format = Format(bits=bits, low=0, high=2**bits - 1, zero_point=None)
     return activation_grid(seen, format, CalibrationSettings(**settings))
 
@@ -51,20 +51,21 @@ def test_least_squares_is_as_good_as_a_search_over_the_values(bits, seed):
 
 def test_batching_does_not_change_the_histogram():
     values, whole, parts = heavy_tailed(2), Histogram("cpu"), Histogram("cpu")
-    whole.add(values)
+    whole.add(values, 1)
     for part in reversed(values.chunk(9)):
-        parts.add(part)
+        parts.add(part, 1)
     assert torch.equal(whole.counts, parts.counts) and whole.counts.sum() == len(values)
 
 
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
-def test_a_non_finite_value_is_named_and_changes_nothing(bad):
+@pytest.mark.parametrize("calibration", ["full", "mse", "minmax"])
+def test_a_non_finite_value_is_named_and_changes_nothing(bad, calibration):
     q = calibrated(Residual())
     before = {key: value.clone() for key, value in q.state_dict().items()}
     spoiled = images() * 3
     spoiled[2, 0, 0, 0] = bad
     with pytest.raises(bittrue.InputError, match="not finite in images"):
-        bittrue.calibrate(q, [images(), spoiled])
+        bittrue.calibrate(q, [images(), spoiled], calibration=calibration)
     assert all(torch.equal(value, before[key]) for key, value in q.state_dict().items())
 
 

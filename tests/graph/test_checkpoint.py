@@ -48,7 +48,7 @@ def test_names_and_preprocessing_travel_even_before_calibration(tmp_path):
     q = bittrue.load(tmp_path / "q.safetensors")
     assert (q.classes, q.preprocessing) == tuple(extras.values()) and not q.calibrated
     bittrue.calibrate(q, [images()])
-    assert torch.equal(q(images()), calibrated(model)(images()))
+    assert torch.equal(q(images()), calibrated(model, calibration="full")(images()))
 
 
 def test_the_state_dict_alone_restores_a_fresh_model():

@@ -97,7 +97,7 @@ def test_degenerate_batch_norms_train_and_export(bits, bn_fold, per_tensor, tmp_
     norm = model.b[1]
     norm.weight.data[:3] = torch.tensor([0, 1e-12, -1])
     norm.running_var[3] = 0
-    q = calibrated(model, bits=bits, bn_fold=bn_fold, per_tensor=per_tensor)
+    q = calibrated(model, calibration="full", bits=bits, bn_fold=bn_fold, per_tensor=per_tensor)
     for trained in (False, True):
         path = exported(q, tmp_path)
         assert all((value > 0).all() for name, value in constants(path).items() if "scale" in name)
@@ -109,11 +109,12 @@ def test_degenerate_batch_norms_train_and_export(bits, bn_fold, per_tensor, tmp_
 
 
 @pytest.mark.parametrize("per_tensor", [False, True])
-def test_a_bias_survives_nearly_dead_weights(per_tensor, tmp_path):
+@pytest.mark.parametrize("calibration", ["full", "mse"])
+def test_a_bias_survives_nearly_dead_weights(calibration, per_tensor, tmp_path):
     conv = nn.Conv2d(3, 2, 3)
     conv.weight.data[: 1 + per_tensor] *= 1e-8
     conv.bias.data[0] = 5
-    q = calibrated(nn.Sequential(conv), per_tensor=per_tensor)
+    q = calibrated(nn.Sequential(conv), calibration=calibration, per_tensor=per_tensor)
     path = exported(q, tmp_path)
     deployed = run_file(path, images())
     assert torch.equal(deployed, q(images()))
@@ -125,7 +126,10 @@ def test_a_bias_survives_nearly_dead_weights(per_tensor, tmp_path):
 def test_a_huge_rate_and_a_dead_branch_leave_ranges_valid(rate, tmp_path):
     dead = nn.Conv2d(3, 4, 1, bias=False)
     nn.init.zeros_(dead.weight)
-    q = calibrated(Net(lambda net, x: net.live(x) + net.dead(x), live=conv_bn(3, 4), dead=dead))
+    q = calibrated(
+        Net(lambda net, x: net.live(x) + net.dead(x), live=conv_bn(3, 4), dead=dead),
+        calibration="full",
+    )
     train_steps(q, steps=5, optimizer=torch.optim.SGD(q.range_parameters(), rate))
     for each in q.quantizers():
         assert (each.grid().scale > 0).all() and each.grid().scale.isfinite().all()

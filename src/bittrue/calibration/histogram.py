@@ -5,6 +5,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 BINS = 2**16
+# Of a large tensor, this many values an image are counted. Prime strides reach every channel.
+ENOUGH, STRIDES = 2**14, (1, 13, 23, 47, 97)
 
 
 class Histogram:
@@ -19,12 +21,15 @@ class Histogram:
         """Minus the lowest value and the highest, with zero always between them."""
         self.counts = torch.zeros(BINS, dtype=torch.int64, device=device) if counting else None
 
-    def add(self, values: Tensor) -> None:
+    def add(self, values: Tensor, images: int) -> None:
+        """`values` come from this many images."""
         values = values.permute(values.dim_order()).flatten().float().contiguous()
         low, high = values.aminmax()
         self.extremes = torch.maximum(self.extremes, torch.stack((-low, high)))
         if self.counts is not None:
-            upper_halves = values.view(torch.uint16)[1::2].int()
+            rows = values.view(images if len(values) % images == 0 else 1, -1)
+            stride = max(each for each in STRIDES if each == 1 or rows.shape[1] >= each * ENOUGH)
+            upper_halves = rows.view(torch.uint16)[:, 1 :: 2 * stride].int().flatten()
             self.counts += torch.bincount(upper_halves, minlength=BINS)
 
     def merge_ranks(self) -> None:

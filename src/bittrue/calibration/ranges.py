@@ -12,9 +12,9 @@ from bittrue.numerics.quantizer import Grid, covering_grid
 def activation_grid(seen: Histogram, format: Format, settings: CalibrationSettings) -> Grid:
     if settings.calibration == "percentile":
         return covering_grid(format, *_percentiles(seen, settings.percentile))
-    if settings.calibration == "mse":
-        return covering_grid(format, *_least_squares(seen, format))
-    return covering_grid(format, *seen.range)
+    if settings.calibration == "minmax":
+        return covering_grid(format, *seen.range)
+    return covering_grid(format, *_least_squares(seen, format))
 
 
 def _percentiles(seen: Histogram, percent: float) -> tuple[Tensor, Tensor]:
@@ -54,15 +54,22 @@ def _least_squares(seen: Histogram, format: Format) -> tuple[Tensor, Tensor]:
     return best_low, best_high
 
 
-def weight_grid(rows: Tensor, format: Format, settings: CalibrationSettings) -> Grid:
-    """One range for each row. From 8 bits up, clipping a weight costs more than it saves."""
+def weight_grid(
+    rows: Tensor, format: Format, search: bool, importance: Tensor | None = None
+) -> Grid:
+    """One range for each row, which spans it or, with `search`, has the least squared error."""
     low, high = rows.aminmax(dim=1, keepdim=True)
-    searches = settings.calibration == "mse" and (format.bits < 8 or format.power_of_two)
-    if not searches:
+    # From 8 bits up, clipping a weight costs more than it saves, unless ranges are an octave apart.
+    if not search or (format.bits >= 8 and not format.power_of_two):
         return covering_grid(format, low, high)
-    # Power-of-two ranges come an octave apart.
-    shares = torch.logspace(0, -4, 5 if format.power_of_two else 41, base=2).to(rows.device)
-    grids = (covering_grid(format, low * share, high * share) for share in shares)
-    errors = [grid.encode(rows).mul_(grid.scale).sub_(rows).norm(dim=1) for grid in grids]
-    best = shares[torch.stack(errors).argmin(0), None]
+
+    def error(share: Tensor) -> Tensor:
+        grid = covering_grid(format, low * share, high * share)
+        squares = grid.encode(rows).mul_(grid.scale).sub_(rows).square_()
+        return (squares if importance is None else squares.mul_(importance)).sum(1)
+
+    octaves = 4 if format.bits <= 2 or format.levels or len(rows) == 1 else 2
+    count = octaves * (1 if format.power_of_two else 10) + 1
+    shares = torch.logspace(0, -octaves, count, base=2, device=rows.device)
+    best = shares[torch.stack([error(share) for share in shares]).argmin(0), None]
     return covering_grid(format, low * best, high * best)

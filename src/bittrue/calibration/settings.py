@@ -5,21 +5,27 @@ from typing import Literal, get_args
 
 from bittrue.errors import InputError, unknown
 
-Method = Literal["mse", "percentile", "minmax"]
+Method = Literal["full", "mse", "percentile", "minmax"]
+Step = Literal["equalization", "output_ranges", "rounding", "bias_correction"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class CalibrationSettings:
-    calibration: Method = "mse"
-    """How ranges start: at the least squared error, at a percentile, or at the extremes."""
+    calibration: Method = "full"
+    """mse, percentile and minmax only set ranges: at the least squared error, at a percentile or at
+    the extremes. full also equalizes channels, rounds weights with care and corrects biases."""
+    calibration_skip: tuple[Step, ...] = ()
+    """Steps to leave out of full calibration."""
     percentile: float = 99.99
     """The share of values, in percent, that a percentile range keeps on each side."""
     calibration_images: int = 256
-    """How many training images a command calibrates on."""
+    """How many training images a command calibrates on, and full calibration holds at most."""
 
     def __post_init__(self) -> None:
         if self.calibration not in get_args(Method):
             raise unknown("calibration", self.calibration, get_args(Method))
+        for step in set(self.calibration_skip) - set(get_args(Step)):
+            raise unknown("calibration step", step, get_args(Step))
         if not 50 < self.percentile <= 100:
             raise InputError(f"percentile must be above 50 and at most 100: {self.percentile}.")
         if self.calibration_images < 1:

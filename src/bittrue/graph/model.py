@@ -46,6 +46,8 @@ class QuantizedModel(nn.Module):
         self.quantizing = True
         """Set it to False to run as the float model did."""
         self._known_calibrated = False
+        # In a tuple, so that it is no submodule.
+        self._float: tuple[QuantizedModel, ...] = ()
         self._last_reader = {name: layer.name for layer in layers for name in layer.inputs}
         for layer in layers:
             layer.target = target
@@ -145,10 +147,21 @@ class QuantizedModel(nn.Module):
         return [f"{layer.name} ({layer.kind})" for layer in self.float_layers()]
 
     def float_copy(self) -> "QuantizedModel":
-        """A frozen copy with its quantizers off, to learn from or to compare with."""
-        twin = copy.deepcopy(self).eval().requires_grad_(False)
+        """The frozen float model, to learn from or to compare with.
+
+        After saving and loading, that is this model with its quantizers off.
+        """
+        twin = copy.deepcopy(self._float[0] if self._float else self).to(self.device)
         twin.quantizing = False
-        return twin
+        return twin.eval().requires_grad_(False)
+
+    def remember_float(self) -> None:
+        """Called before calibration changes the weights."""
+        self._float = (self.float_copy().cpu(),)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._float, self._known_calibrated = (), False
+        super()._load_from_state_dict(*args, **kwargs)
 
     def __repr__(self) -> str:
         layers, in_float = self.named_layers(), set(self.float_layers())

@@ -12,6 +12,7 @@ import bittrue
 folder = Path(sys.argv[1])
 torch.manual_seed(0)
 layers = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(144, 3)]
+layers[1].running_var.fill_(2)  # As if trained, so that calibration leaves the statistics alone.
 batches = [(torch.randn(8, 3, 8, 8), torch.arange(8) % 3) for _ in range(4)]
 batches[1][0][0, 0, 0, 0] = 50
 

@@ -86,6 +86,12 @@ def test_accumulation_equals_a_larger_batch():
     torch.testing.assert_close(snapshot(small), snapshot(large))
 
 
+def test_frozen_norms_keep_their_statistics_and_still_learn():
+    model = toy_model()
+    fit(model, toy_batches(), epochs=1, freeze_norms=True)
+    assert not model[1].running_mean.any() and model[1].bias.any()
+
+
 def test_clipping_bounds_the_step():
     model = toy_model(norm=False)
     before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()

@@ -9,6 +9,7 @@ from bittrue.cli import tables
 from bittrue.data.settings import DataSettings
 from bittrue.deploy.settings import ExportSettings
 from bittrue.errors import InputError
+from bittrue.graph.scheme import Bits, Scheme
 from bittrue.pipeline.config import Config, read_recipe, resumed
 from bittrue.pipeline.options import build
 from bittrue.pipeline.requests import Exporting, Packing, Predicting, Scoring
@@ -45,7 +46,7 @@ def calibrate(given: Given) -> Answer | None:
 
 
 def demo(given: Given) -> Answer | None:
-    if given.get("bits", "").lower() == "float":
+    if Bits.parse(build(Scheme, given).bits).weights is None:
         raise InputError("The demo is about quantization: choose bits such as w8a8 or w4a4.")
     from bittrue.pipeline.demo import demo_settings
 

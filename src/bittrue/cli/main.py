@@ -21,15 +21,15 @@ def main(words: Sequence[str] | None = None) -> int:
         # Standard output carries the result alone, whatever a model's code prints.
         with redirect_stdout(sys.stderr):
             answer = HANDLERS[name](given)
+        if answer is None:  # Another process of the job reports.
+            return GOOD
+        print(json.dumps(answer.data, indent=2) if as_json else printable(answer.text), flush=True)
     except InputError as error:
         return _complain(str(error), BAD_INPUT)
     except (RunError, OSError) as error:
         return _complain(str(error), FAILED)
     except KeyboardInterrupt:
         return _complain("Interrupted.", FAILED)
-    if answer is None:  # Another process of the job reports.
-        return GOOD
-    print(json.dumps(answer.data, indent=2) if as_json else printable(answer.text))
     return GOOD if answer.ok else FAILED
 
 

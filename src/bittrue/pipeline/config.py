@@ -141,6 +141,7 @@ def resumed(folder: str, given: Mapping[str, Any]) -> dict[str, Any]:
     saved = read_recipe(str(file)) | {"out": str(file.parent), "run_epochs": None}
     free = names(Hardware, Saving, Logging, ExportSettings)
     free |= {"data", "batch_size", "run_epochs", "workers", "cache_mb"}
+    free -= {"no_checkpoints"}  # It would set the saved state aside and start over.
     before, after = Config.of(saved).flat(), Config.of({**saved, **given}).flat()
     for name in sorted(given.keys() - free):
         if _absolute(after[name], True) != _absolute(before[name], True):

@@ -17,7 +17,7 @@ IMAGES_PER_CLASS = 20
 MIN_IMAGES = 2000
 ITERATIONS = 100
 # The prior on weights, for features of unit mean square. More images outweigh it.
-PRIOR = 5.0
+PRIOR = 10.0
 
 
 def images_for_head(classes: int) -> int:

@@ -56,7 +56,7 @@ class Job:
 
     def loader(self, images: ImageSet, **overrides: Any) -> Loader:
         """This process's share of `images`, as evaluation sees them unless overridden."""
-        arguments = {
+        arguments: dict[str, Any] = {
             "batch_size": self.config.training.batch_size,
             "seed": self.config.training.seed,
             "settings": self.config.loading,

@@ -58,6 +58,8 @@ def make_plan(config: Config, start: Start, world_size: int) -> Plan:
         recipe = replace(recipe, optimizer_batch_size=total_batch(recipe, len(train), world_size))
     if train and not train.classes:
         recipe = replace(recipe, distillation=1.0)
+    if start.bits is None and recipe.freeze_norms is None:
+        recipe = replace(recipe, freeze_norms=start.trained and start.has_few_images)
     from_scratch = not start.trained and (start.bits is None or quantizes_from_scratch(config))
     if from_scratch and recipe.distillation:
         raise InputError("An untrained float model has nothing to teach: leave distillation unset.")
@@ -81,6 +83,7 @@ def _float_recipe(stage: FloatStage, recipe: Recipe, start: Start) -> Recipe | N
     own = Recipe(
         epochs=stage.float_epochs,
         lr=stage.float_lr,
+        freeze_norms=start.trained and start.has_few_images,
         **{name: getattr(recipe, name) for name in shared},
     )
     return with_defaults(own, bits=None, trained=start.trained)

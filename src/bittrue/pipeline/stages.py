@@ -3,7 +3,6 @@
 from dataclasses import asdict, replace
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from bittrue.calibration.calibrate import calibrate
 from bittrue.graph.checkpoint import load
@@ -16,9 +15,7 @@ from bittrue.pipeline.plan import Plan
 from bittrue.pipeline.start import is_synthetic
 from bittrue.training.display import describe
 from bittrue.training.distillation import Distillation
-from bittrue.training.norms import REESTIMATION_IMAGES, reestimate_norms
 from bittrue.training.scores import Score
-from bittrue.training.seeds import reseed
 
 FLOAT = Scheme(bits="float")
 # A saved model's float weights teach only if they score at most this many points below it.
@@ -108,26 +105,14 @@ class Stages:
         job, settings = self.job, self.plan.config.calibration
         if job.cluster.sees(job.folder.calibrated):
             return job.cluster.place(load(job.folder.calibrated))
-        if self.plan.from_scratch and self.start.splits.train:
-            self._warm_up_norms()
-        if self.plan.from_scratch or self.plan.float_recipe or self.start.new_head:
+        if self.plan.float_recipe or self.start.new_head:
             q = self.start.prepare(self.module, self.start.scheme)
-            if not self.plan.from_scratch:
-                job.folder.save(self.start.prepare(q, FLOAT), "float")
+            job.folder.save(self.start.prepare(q, FLOAT), "float")
         job.cluster.place(q)
         if q is not self.start.saved:
             calibrate(q, job.sample(settings.calibration_images, "calibrating"), **asdict(settings))
         job.folder.save(q, job.folder.calibrated.stem)
         return q
-
-    def _warm_up_norms(self) -> None:
-        """Untrained statistics would calibrate ranges that training never sees."""
-        job = self.job
-        norms = [norm for norm in self.module.modules() if isinstance(norm, _BatchNorm)]
-        if norms := [norm for norm in norms if norm.track_running_stats]:
-            reseed(job.cluster.device, self.recipe.seed)
-            batches = job.feed.head(0, REESTIMATION_IMAGES // 8)
-            reestimate_norms(self.module, norms, batches, job.cluster)
 
     def _train_quantized(self, q: QuantizedModel) -> None:
         job, recipe, methods = self.job, self.recipe, []

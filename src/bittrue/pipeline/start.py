@@ -47,6 +47,11 @@ class Start:
         asked = map(Bits.parse, (self.scheme.bits, *self.scheme.layer_bits.values()))
         return narrowest_bits(*(n for bits in asked for n in (bits.weights, bits.activations)))
 
+    @property
+    def has_few_images(self) -> bool:
+        """So few that batch norm's trained statistics beat any that they would give."""
+        return len(self.splits.train or ()) <= ENOUGH_FOR_BATCH_NORM
+
     def prepare(self, module: nn.Module, scheme: Scheme) -> QuantizedModel:
         example = _example(self.preprocessing).to(next(module.parameters()).device)
         was_training = module.training
@@ -149,7 +154,7 @@ def _from_checkpoint(
 def _with_fold_for_data(start: Start, config: Config) -> Scheme:
     if not start.trained and quantizes_from_scratch(config):
         return replace(start.scheme, bn_fold="live")
-    if len(start.splits.train or ()) <= ENOUGH_FOR_BATCH_NORM:
+    if start.has_few_images:
         return replace(start.scheme, bn_fold="static")
     return start.scheme
 

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bittrue.errors import InputError, RunError
+from bittrue.graph.model import QuantizedModel
+from bittrue.training.replay import Replayed
 from bittrue.training.settings import Hardware
 
 if TYPE_CHECKING:
@@ -35,7 +37,7 @@ class Cluster:
             self.fabric = _launch(accelerator, devices, nodes)
             self.rank, self.device = self.fabric.global_rank, self.fabric.device
             # Flags and counts travel between the hosts, so that they never wait for a GPU.
-            self._hosts = dist.new_group(backend="gloo")
+            self._hosts: Any = dist.new_group(backend="gloo")
         else:
             index = 0 if isinstance(devices, int) else devices[0]
             self.rank = 0
@@ -65,7 +67,8 @@ class Cluster:
     def replicate(self, model: nn.Module) -> nn.Module:
         """The model as training calls it: with gradients averaged over processes."""
         if self.fabric is None:
-            return model
+            replays = self.device.type == "cuda" and isinstance(model, QuantizedModel)
+            return Replayed(model) if replays else model  # type: ignore[arg-type]
         if self.hardware.sync_bn:
             # Unlike torch's, this keeps the activation inside timm's BatchNormAct2d.
             from timm.layers import convert_sync_batchnorm
@@ -117,7 +120,10 @@ class Cluster:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Chooses algorithms for the block, and words the loss of a process or of memory."""
+        """The span in which the processes work together; afterwards each is on its own.
+
+        It chooses algorithms, and words the loss of a process or of memory.
+        """
         was_deterministic = torch.are_deterministic_algorithms_enabled()
         was_tuning = torch.backends.cudnn.benchmark
         torch.backends.cudnn.benchmark = not self.hardware.deterministic
@@ -139,6 +145,10 @@ class Cluster:
             torch.backends.cudnn.benchmark = was_tuning
             if self.hardware.deterministic:
                 torch.use_deterministic_algorithms(was_deterministic)
+            if self.fabric:
+                # Gloo's threads abort the process if they are still at work when Python exits.
+                dist.destroy_process_group(self._hosts)
+                del self._hosts
 
 
 def _started_by_launcher() -> tuple[int, int] | None:

@@ -73,22 +73,17 @@ def loader_feed(build: Callable[[int], Any], images: int, recipe: Recipe, cluste
     return Feed(read=read, batches=batches, batch_images=together, accumulate=accumulate)
 
 
-def any_feed(source: Iterable[Any] | Dataset, recipe: Recipe, cluster: Cluster) -> Feed:
+def any_feed(source: Any, recipe: Recipe, cluster: Cluster) -> Feed:
     """From a Dataset, which is split over processes, or from this process's own batches."""
     world_size = cluster.world_size
     if _is_indexed(source):
-        images = len(source)  # type: ignore[arg-type]
-        size, _ = split_batch(recipe, images, world_size)
+        size, _ = split_batch(recipe, len(source), world_size)
         sampler: Any = DistributedSampler(
-            source,
-            world_size,
-            cluster.rank,
-            seed=recipe.seed,
-            drop_last=True,  # type: ignore[arg-type]
+            source, world_size, cluster.rank, seed=recipe.seed, drop_last=True
         )
-        source = DataLoader(source, size, sampler=sampler, drop_last=True)  # type: ignore[arg-type]
-    source = repeatable(source, recipe)
-    count = len(source) if _has_length(source) else sum(1 for _ in source)  # type: ignore[arg-type]
+        source = DataLoader(source, size, sampler=sampler, drop_last=True)
+    source = _repeatable(source, recipe)
+    count = length_of(source) or sum(1 for _ in source)
     # A process that took more steps than another would wait for ever.
     count = min(cluster.gather(count))
     if not count:
@@ -104,18 +99,18 @@ def any_feed(source: Iterable[Any] | Dataset, recipe: Recipe, cluster: Cluster) 
     )
 
 
-def validation_batches(source: Iterable[Any] | Dataset, recipe: Recipe, cluster: Cluster) -> Any:
+def validation_batches(source: Any, recipe: Recipe, cluster: Cluster) -> Any:
     """This process's batches. A Dataset is split so that each image is seen exactly once."""
     if not _is_indexed(source):
-        return repeatable(source, recipe)
-    images = len(source)  # type: ignore[arg-type]
+        return _repeatable(source, recipe)
+    images = len(source)
     order = torch.randperm(images, generator=torch.Generator().manual_seed(recipe.seed))
     chosen = sorted(order[: portion(recipe.epoch_size_val, images)].tolist())
     share = chosen[cluster.rank :: cluster.world_size]
-    return DataLoader(source, recipe.batch_size, sampler=share)  # type: ignore[arg-type]
+    return DataLoader(source, recipe.batch_size, sampler=share)
 
 
-def repeatable(source: Any, recipe: Recipe) -> Iterable[Any]:
+def _repeatable(source: Any, recipe: Recipe) -> Any:
     """Batches that can be read once an epoch."""
     if isinstance(source, IterableDataset):
         return DataLoader(source, recipe.batch_size)
@@ -132,12 +127,14 @@ def as_batch(batch: Any) -> Batch:
     return images, torch.full((len(images),), UNLABELLED)
 
 
+def length_of(batches: Any) -> int | None:
+    """None where it is unknown, as for a DataLoader over a stream."""
+    counted = batches.dataset if isinstance(batches, DataLoader) else batches
+    return len(batches) if isinstance(counted, Sized) else None
+
+
 def _is_indexed(source: object) -> bool:
     return isinstance(source, Dataset) and not isinstance(source, IterableDataset)
-
-
-def _has_length(source: object) -> bool:
-    return isinstance(source.dataset if isinstance(source, DataLoader) else source, Sized)
 
 
 def _read_by_skipping(

@@ -19,7 +19,7 @@ from bittrue.training.display import Display, describe
 from bittrue.training.feeds import Batch, Feed
 from bittrue.training.history import History
 from bittrue.training.methods import Method
-from bittrue.training.norms import REESTIMATION_IMAGES, reestimate_norms
+from bittrue.training.norms import REESTIMATION_IMAGES, freeze_norms, reestimate_norms
 from bittrue.training.objective import supervise
 from bittrue.training.optimizers import Updater
 from bittrue.training.schedules import rate_factor
@@ -110,6 +110,8 @@ class Trainer:
         if first >= feed.batches:
             return
         self.replica.train()
+        if self.recipe.freeze_norms:
+            freeze_norms(self.model)
         stopwatch, logged = Stopwatch(), 0
         source = stopwatch.time(feed.read(self.epoch, first, feed.batches))
         batches = self.display.track(source, label, feed.batches, first)
@@ -164,7 +166,8 @@ class Trainer:
     def _settle_norms(self) -> None:
         """Gives every process the same statistics, measured afresh where data allows."""
         norms = list(getattr(self.candidate, "live_norms", list)())
-        if norms and self.feed.batches * self.feed.batch_images >= REESTIMATION_IMAGES:
+        has_enough = self.feed.batches * self.feed.batch_images >= REESTIMATION_IMAGES
+        if norms and has_enough and not self.recipe.freeze_norms:
             reseed(self.cluster.device, self.recipe.seed, self.step)
             batches = self.feed.head(self.epoch, REESTIMATION_IMAGES)
             reestimate_norms(self.candidate, norms, batches, self.cluster)

@@ -1,14 +1,11 @@
-"""Batch-norm statistics measured afresh (Nagel et al. 2022, arXiv 2203.11086).
-
-Low-bit weights flip between levels from step to step, so running averages describe a mix of
-models, and not the one that is about to be validated.
-"""
+"""Batch-norm statistics: held still, or measured afresh."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from bittrue.training.cluster import Cluster
 from bittrue.training.feeds import Batch
@@ -16,11 +13,22 @@ from bittrue.training.feeds import Batch
 REESTIMATION_IMAGES = 2000
 
 
+def freeze_norms(model: nn.Module) -> None:
+    """Until the next `train()`, batch norm uses its running statistics and leaves them alone."""
+    for module in model.modules():
+        if isinstance(module, _BatchNorm):
+            module.training = False
+
+
 @torch.no_grad()
 def reestimate_norms(
     model: nn.Module, norms: Sequence[Any], batches: Iterable[Batch], cluster: Cluster
 ) -> None:
-    """Sets the running statistics of `norms` to their plain means over `batches`."""
+    """Sets the running statistics of `norms` to their plain means over `batches`.
+
+    Low-bit weights flip between levels from step to step, so running averages describe a mix of
+    models and not the one about to be validated (Nagel et al. 2022, arXiv 2203.11086).
+    """
     momenta = [norm.momentum for norm in norms]
     model.train()
     try:

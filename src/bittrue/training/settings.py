@@ -55,6 +55,9 @@ class Recipe:
     """Largest norm of the whole gradient."""
     ema: float = 0.0
     """Decay of a moving average of the weights, which is then what gets validated and kept."""
+    freeze_norms: bool | None = None
+    """Batch norm keeps its statistics in training. By default it does when a command fine-tunes a
+    float model on few images."""
     distillation: float | None = None
     """Share of the loss that comes from the float model's answers. 0 is off."""
     temperature: float = 1.0

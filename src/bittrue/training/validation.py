@@ -1,12 +1,13 @@
 """Scoring a model after each epoch, and remembering the best one."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
 from bittrue.training.cluster import Cluster
 from bittrue.training.display import Display
+from bittrue.training.feeds import length_of
 from bittrue.training.scores import Score, evaluate
 from bittrue.training.seeds import reseed
 from bittrue.training.stopwatch import Stopwatch
@@ -26,18 +27,12 @@ class Validation:
         # Answers are compared by position, also where a user's loader shuffles.
         reseed(self.cluster.device, 0)
         stopwatch = Stopwatch()
-        batches = self.display.track(self.batches, "scoring", _length(self.batches))
+        batches = self.display.track(self.batches, "scoring", length_of(self.batches))
         score = evaluate(
             model, batches, self.cluster, reference=self.reference, stopwatch=stopwatch
         )
         self.speed = stopwatch.figures(score.images)
         return score
-
-
-def _length(batches: object) -> int | None:
-    """None where it is unknown, as for a DataLoader over a stream."""
-    is_known = isinstance(getattr(batches, "dataset", batches), Sized)
-    return len(batches) if is_known and isinstance(batches, Sized) else None
 
 
 class Best:

@@ -18,23 +18,43 @@ if TYPE_CHECKING:
     from bittrue.graph.checkpoint import save as save
     from bittrue.graph.model import QuantizedModel as QuantizedModel
     from bittrue.graph.prepare import prepare as prepare
+    from bittrue.methods.cbp import ConstrainedBackprop as ConstrainedBackprop
+    from bittrue.methods.constraint import constraint_failure as constraint_failure
+    from bittrue.methods.constraint import scale_levels_by_mean as scale_levels_by_mean
+    from bittrue.methods.oscillations import Oscillations as Oscillations
+    from bittrue.methods.phases import Delay as Delay
+    from bittrue.methods.phases import Freezing as Freezing
+    from bittrue.methods.stepper import Stepper as Stepper
+    from bittrue.methods.ti import calibrate_biases as calibrate_biases
+    from bittrue.methods.ti import constrain_weights as constrain_weights
+    from bittrue.methods.tracking import RangeTracking as RangeTracking
     from bittrue.preprocessing import Preprocessing as Preprocessing
     from bittrue.training.fit import fit as fit
     from bittrue.training.optimizers import param_groups as param_groups
 
 # Names load on first use, so that `bittrue --help` does not wait for torch.
 _HOMES = {
+    "ConstrainedBackprop": "methods.cbp",
+    "Delay": "methods.phases",
+    "Freezing": "methods.phases",
     "InputError": "errors",
+    "Oscillations": "methods.oscillations",
     "Preprocessing": "preprocessing",
     "QuantizedModel": "graph.model",
+    "RangeTracking": "methods.tracking",
     "RunError": "errors",
+    "Stepper": "methods.stepper",
     "calibrate": "calibration.calibrate",
+    "calibrate_biases": "methods.ti",
+    "constrain_weights": "methods.ti",
+    "constraint_failure": "methods.constraint",
     "export": "deploy.export",
     "fit": "training.fit",
     "load": "graph.checkpoint",
     "param_groups": "training.optimizers",
     "prepare": "graph.prepare",
     "save": "graph.checkpoint",
+    "scale_levels_by_mean": "methods.constraint",
     "verify": "deploy.verify",
 }
 __all__ = list(_HOMES)

@@ -48,7 +48,7 @@ def _mend(
     if "bias_correction" not in skip:
         codes, grid, bias, _ = layer.deployed_parameters(None)
         found = _mean_output(layer, rounded, codes * by_output(grid.scale, codes), bias)
-        _shift_output(layer, wanted - found)
+        shift_output(layer, wanted - found)
 
 
 def _mean_output(layer: Weighted, chunks: list[Tensor], *parameters: Tensor | None) -> Tensor:
@@ -58,7 +58,7 @@ def _mean_output(layer: Weighted, chunks: list[Tensor], *parameters: Tensor | No
     return output.movedim(1, -1).flatten(0, -2).mean(0)
 
 
-def _shift_output(layer: Weighted, shift: Tensor) -> None:
+def shift_output(layer: Weighted, shift: Tensor) -> None:
     if layer.norm is None or layer.norm.running_mean is None:
         layer.correction += shift
     else:

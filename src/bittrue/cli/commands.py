@@ -30,6 +30,7 @@ LOADING = Group(title="loading", settings=DataSettings, only=("workers", "data_b
 # Of the groups that are about training, what still applies without it.
 WITHOUT_TRAINING = {
     "training": ("batch_size", "epoch_size_val", "seed"),
+    "methods": ("level_scale", "weight_constraint", "bias_calibration", "track_ranges"),
     "hardware": DEVICES,
     "float_stage": None,
     "saving": None,

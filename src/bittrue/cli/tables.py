@@ -27,6 +27,9 @@ def run_table(summary: dict[str, Any], verdict: str) -> str:
     lines += damage(summary["damaged"])
     if summary["verify"]["integer_ops"] and summary["float_layers"]:
         lines.append(f"In float: {_some(summary['float_layers'])}.")
+    if "constraint_failure" in summary:
+        ideal, score = size(summary["deployed"]["ideal_bytes"]), summary["constraint_failure"]
+        lines.append(f"Ideal size {ideal}. Constraint-failure score {score:.3g}.")
     if not summary["finished"]:
         lines.append(f"Training is paused. Continue with: bittrue train --resume {summary['out']}")
     lines.append(f"Wrote {', '.join(summary['deployed']['files'])} in {summary['out']}.")

@@ -13,6 +13,7 @@ from bittrue.data.settings import DataSettings
 from bittrue.deploy.settings import ExportSettings
 from bittrue.errors import InputError, unknown
 from bittrue.graph.scheme import Scheme
+from bittrue.methods.settings import MethodSettings
 from bittrue.models.settings import ModelSettings
 from bittrue.pipeline.options import build, flatten, options
 from bittrue.training.settings import Hardware, Logging, Recipe, Saving, require_at_least
@@ -64,6 +65,7 @@ class Config:
     quantization: Scheme
     calibration: CalibrationSettings
     training: Recipe
+    methods: MethodSettings
     float_stage: FloatStage
     loading: DataSettings
     hardware: Hardware

@@ -13,9 +13,12 @@ from bittrue.deploy.latency import latency
 from bittrue.deploy.verify import Verification, verify
 from bittrue.errors import InputError
 from bittrue.graph.model import QuantizedModel
+from bittrue.graph.size import ideal_bytes
+from bittrue.methods.constraint import constraint_failure, level_layers
 from bittrue.pipeline.config import Config
 from bittrue.pipeline.folder import RunFolder, claim, require_free
 from bittrue.pipeline.job import Job
+from bittrue.pipeline.methods import check_methods
 from bittrue.pipeline.plan import check_start, make_plan
 from bittrue.pipeline.stages import Stages
 from bittrue.pipeline.start import open_start
@@ -49,6 +52,7 @@ def run(
     check_start(config, start, may_train)
     prepared = start.saved or start.prepare(start.module, start.scheme)
     check_deployable(prepared, config.export)
+    check_methods(config.methods, prepared)
 
     cluster = Cluster(config.hardware)
     plan = make_plan(config, start, cluster.world_size)
@@ -118,6 +122,7 @@ def _deploy(
     return verification, {
         "files": [file.name for file in files],
         "bytes": sum(file.stat().st_size for file in files),
+        "ideal_bytes": ideal_bytes(q),
         **latency(q, files[0]),
     }
 
@@ -138,6 +143,8 @@ def _summary(job: Job, q: QuantizedModel, scores: dict[str, Score], resume: bool
     }
     if job.outcomes and "trained" in summary:
         summary["trained"]["epoch"] = list(job.outcomes.values())[-1].best_epoch
+    if level_layers(q):
+        summary["constraint_failure"] = constraint_failure(q)
     if resume:
         summary["resumed_at_step"] = 0
     for stage, outcome in job.outcomes.items():

@@ -11,6 +11,7 @@ from bittrue.graph.scheme import Scheme
 from bittrue.pipeline.classes import require_better_than_chance
 from bittrue.pipeline.head import fit_head, images_for_head
 from bittrue.pipeline.job import Job
+from bittrue.pipeline.methods import note_early_choice, plug_ins, refine_start
 from bittrue.pipeline.plan import Plan
 from bittrue.pipeline.start import is_synthetic
 from bittrue.training.display import describe
@@ -111,6 +112,7 @@ class Stages:
         job.cluster.place(q)
         if q is not self.start.saved:
             calibrate(q, job.sample(settings.calibration_images, "calibrating"), **asdict(settings))
+            refine_start(job, q)
         job.folder.save(q, job.folder.calibrated.stem)
         return q
 
@@ -124,9 +126,10 @@ class Stages:
             q,
             recipe,
             start=self._if_same_images(calibrated),
-            methods=methods,
+            methods=[*methods, *plug_ins(job.config.methods, q)],
             write_model=job.folder.save_progress,
         )
+        note_early_choice(job, q, outcome)
         if outcome.best_epoch == 0:
             job.note("No epoch beat the calibrated start, so that is the model that is kept.")
         if known := calibrated if outcome.best_epoch == 0 else self._if_same_images(outcome.best):

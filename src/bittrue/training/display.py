@@ -12,6 +12,8 @@ SHOWN = {
     "loss": "loss {:.4f}",
     "top1": "top-1 {:.2f}",
     "agreement": "agreement {:.2f}",
+    "constraint_failure": "constraint failure {:.2e}",
+    "oscillating": "oscillating {:.2f}%",
     "lr": "lr {:.2e}",
     "images_per_s": "{:.0f} images/s",
 }

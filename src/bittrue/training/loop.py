@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from threading import Event
@@ -18,7 +18,7 @@ from bittrue.training.cluster import Cluster
 from bittrue.training.display import Display, describe
 from bittrue.training.feeds import Batch, Feed
 from bittrue.training.history import History
-from bittrue.training.methods import Method
+from bittrue.training.methods import Method, Timeline, rate_factor_of
 from bittrue.training.norms import REESTIMATION_IMAGES, freeze_norms, reestimate_norms
 from bittrue.training.objective import supervise
 from bittrue.training.optimizers import Updater
@@ -80,7 +80,7 @@ class Trainer:
         self.history.begin(state["records"] if state else 0, self.step)
         last = min(self.epochs, self.epoch + (self.recipe.run_epochs or self.epochs))
         catching = stop_requests(enabled=self.checkpoints is not None)
-        with catching as stop, closing(self.history), closing(self.display):
+        with catching as stop, closing(self.history), closing(self.display), self._methods(state):
             if not state:
                 self._keep_start(start)
             while self.epoch < last:
@@ -96,6 +96,24 @@ class Trainer:
             resumed_at_step=resumed_at_step,
             records=self.history.records,
         )
+
+    @contextmanager
+    def _methods(self, state: dict[str, Any] | None) -> Iterator[None]:
+        """The span in which the methods act on the model."""
+        timeline = Timeline(
+            epochs=self.epochs, steps_per_epoch=self.feed.steps, start_epoch=self.recipe.start_epoch
+        )
+        if state and len(state["methods"]) != len(self.methods):
+            raise InputError("The state was saved with other training methods than these.")
+        try:
+            for index, method in enumerate(self.methods):
+                method.begin(timeline, self.step)
+                if state:
+                    method.load_state_dict(state["methods"][index])
+            yield
+        finally:
+            for method in self.methods:
+                method.end()
 
     def _keep_start(self, score: Score | None) -> None:
         score = (score or self.validation(self.model)) if self.validation else None
@@ -129,7 +147,7 @@ class Trainer:
         self._log("train", whole, stopwatch, 0)
 
     def _train_step(self, batches: Iterator[Batch], count: int, tally: Tally) -> None:
-        cluster = self.cluster
+        cluster, losses = self.cluster, []
         for index, (images, labels) in enumerate(batches):
             reseed(cluster.device, self.recipe.seed, self.step, index, cluster.rank)
             images, labels = (
@@ -143,7 +161,15 @@ class Trainer:
                         loss = method(loss, images, logits)
                 self.updater.backward(loss / count)
             tally.add(logits, labels, loss)
-        self.updater.step(rate_factor(self.recipe, self.step, self.feed.steps))
+            losses.append(loss.detach())
+        self._update(losses[0] if count == 1 else torch.stack(losses).mean())
+
+    def _update(self, loss: torch.Tensor) -> None:
+        self.updater.unscale()
+        for method in self.methods:
+            method.before_step(loss)
+        scheduled = rate_factor(self.recipe, self.step, self.feed.steps)
+        self.updater.step(scheduled * rate_factor_of(self.methods))
         self.step += 1
         for method in self.methods:
             method.after_step(self.step)
@@ -156,9 +182,10 @@ class Trainer:
         score = self.validation(self.candidate) if self.validation else None
         is_best = self.best.offer(self.candidate, score, self.epoch)
         if self.validation and score:
-            figures |= score.figures() | self.validation.speed
+            figures |= score.figures()
             verdict = "  (best)" if is_best else ""
-            self.display.say(f"{self._label(self.epoch)} val  {describe(score.figures())}{verdict}")
+            self.display.say(f"{self._label(self.epoch)} val  {describe(figures)}{verdict}")
+            figures |= self.validation.speed
         if figures:
             self.history.add("val", self.epoch, self.step, figures)
         self._save(self.epoch, is_best)
@@ -232,6 +259,4 @@ class Trainer:
         self.epoch, self.step = state["epoch"], state["step"]
         self.model.load_state_dict(state["model"])
         self.updater.load_state_dict(state["updater"])
-        for method, saved in zip(self.methods, state["methods"], strict=True):
-            method.load_state_dict(saved)
         self.best.load_state_dict(state["best"])

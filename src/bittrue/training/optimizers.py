@@ -77,11 +77,14 @@ class Updater:
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
 
+    def unscale(self) -> None:
+        self.scaler.unscale_(self.optimizer)
+
     def step(self, rate_factor: float) -> None:
+        """Follows `unscale`."""
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * rate_factor
         if self.clip_grad:
-            self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.parameters, self.clip_grad)
         self.scaler.step(self.optimizer)
         self.scaler.update(self.static_scale)

@@ -1,0 +1,1 @@
+"""Published training methods, each a plug-in on the one loop."""

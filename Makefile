@@ -17,5 +17,9 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 -m 'not heavy'
 
-test-heavy: .venv/installed
+.venv/runtimes: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[aimet,executorch,openvino,qnn,qonnx]'
+	touch $@
+
+test-heavy: .venv/runtimes
 	$(BIN)/pytest -n 2 -m heavy

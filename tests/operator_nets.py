@@ -51,8 +51,13 @@ def around(name, **options):
     return calibrated(net, x, **options), x
 
 
-def corrupt(path, name, factor):
+def replace_constant(path, name, change):
     model = onnx.load(path)
     (tensor,) = [each for each in model.graph.initializer if each.name == name]
-    tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * factor, name))
+    values = change(onnx.numpy_helper.to_array(tensor))
+    tensor.CopyFrom(onnx.numpy_helper.from_array(values, name))
     onnx.save(model, path)
+
+
+def corrupt(path, name, factor):
+    replace_constant(path, name, lambda values: values * factor)

@@ -1,5 +1,7 @@
 """`eval()` against onnxruntime itself, with default options."""
 
+import numpy as np
+import onnx
 import pytest
 import torch
 from nets import Residual, calibrated, conv_bn, exported, images, run_file, train_steps
@@ -7,6 +9,7 @@ from operator_nets import OPERATORS, around
 from torch import nn
 
 import bittrue
+from bittrue.deploy.runners.onnxruntime import OnnxRuntime, open_session
 from bittrue.numerics.quantizer import Grid
 
 pytestmark = pytest.mark.skipif(
@@ -90,3 +93,20 @@ def test_int8_storage_is_exact_or_blamed_on_saturation(tmp_path):
     q, x = saturating(64)
     result = bittrue.verify(q, exported(q, tmp_path, weight_storage="int8"), [x])
     assert result.ok or ("without VNNI" in result.processor and "saturat" in str(result))
+
+
+@pytest.mark.parametrize(("storage", "blamed"), [("int8", True), ("uint8", False)])
+def test_kernels_that_saturate_are_named_as_the_cause(storage, blamed, monkeypatch, tmp_path):
+    def run(self, images, names):
+        """As without VNNI, where two products of 255 and 127 add up to only 2 * 255 * 64."""
+        model = onnx.load_from_string(self.exposing(names))
+        for each in model.graph.initializer:
+            if len(each.dims) == 4:
+                each.raw_data = np.minimum(onnx.numpy_helper.to_array(each), 64).tobytes()
+        return open_session(model.SerializeToString()).run(None, {"images": images})
+
+    q, x = saturating(64)
+    path = exported(q, tmp_path, weight_storage=storage)
+    monkeypatch.setattr(OnnxRuntime, "run", run)
+    result = bittrue.verify(q, path, [x])
+    assert not result.ok and ("saturation" in str(result)) == blamed

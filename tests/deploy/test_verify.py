@@ -5,6 +5,8 @@ from nets import Residual, calibrated, conv_bn, exported, images
 from operator_nets import corrupt
 
 import bittrue
+from bittrue.deploy.runners.base import Runtime
+from bittrue.deploy.runtime import open_file
 
 
 @pytest.mark.parametrize(
@@ -16,7 +18,9 @@ import bittrue
         ({}, "images.scale", 1.01, "images"),
         ({}, "head.weight.scale", 1.01, "head"),
         ({"bits": "w4"}, "b.0.weight.scale", 1.01, "b.0"),
-        ({"target": "tensorrt"}, "a.0.scale", 1.1, "a.0"),
+        # Here no code moves by more than one step.
+        ({"target": "tidl"}, "a.0.scale", 1.002, "a.0"),
+        ({"target": "tidl"}, "b.0.bias.scale", 1.01, "b.0"),
     ],
 )
 def test_a_corrupted_scale_fails_and_names_its_layer(options, scale, factor, layer, tmp_path):
@@ -27,6 +31,27 @@ def test_a_corrupted_scale_fails_and_names_its_layer(options, scale, factor, lay
     result = bittrue.verify(q, path, [images()])
     assert not result.ok and result.mismatches > 0
     assert result.first_mismatch.name == layer and f"is {layer}:" in str(result)
+
+
+def test_right_codes_that_become_wrong_logits_fail(tmp_path):
+    q = calibrated(Residual(), target="tidl")
+    model = onnx.load(path := exported(q, tmp_path))
+    model.graph.node[-1].input[1] = "images.scale"
+    onnx.save(model, path)
+    assert bittrue.verify(q, path, [images()]).first_mismatch.name == "logits"
+
+
+def test_logits_that_change_once_the_layers_are_hidden_fail(monkeypatch, tmp_path):
+    q, call = calibrated(Residual(), target="tidl"), Runtime.__call__
+    monkeypatch.setattr(Runtime, "__call__", lambda self, x: -call(self, x))
+    result = bittrue.verify(q, exported(q, tmp_path), [images()])
+    assert not result.ok and "The logits differ" in str(result)
+
+
+def test_narrow_activations_never_reach_the_lowest_code(tmp_path):
+    q = calibrated(Residual(), target="tidl", narrow_range=True)
+    codes = open_file(exported(q, tmp_path)).inspect(9 * images(), ["images.codes"])
+    assert codes["images.codes"].min() == -127
 
 
 def test_a_silent_fall_back_to_float_fails(tmp_path):

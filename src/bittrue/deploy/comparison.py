@@ -91,16 +91,21 @@ class LayerComparison:
         _require_same_shape(layer.name, ours.codes, theirs)
         codes = _centred(theirs, self.tensors[layer.name], ours.grid)
         gaps = (codes - ours.codes).abs()
-        misrounded: Tensor | bool = isinstance(layer.op, Move) and gaps > 0
+        misrounded = gaps > 0
         if gaps.any() and not isinstance(layer.op, Move):
-            # A wrong zero point, scale or bias can stay within one step. So a code may differ
-            # only where the value before rounding lay close to the boundary between the two.
-            allowed = layer.code_bounds(ours.grid)
-            steps = layer.steps(ours.grid, *inputs).clamp(allowed.low, allowed.high)
-            slack = self.runtime.slack(ours.grid.format.bits)
-            misrounded = (gaps > 0) & ((codes - steps).abs() > 0.5 + slack)
+            misrounded &= ~self._may_round_to(codes, layer, inputs, ours.grid)
         self.results[layer.name].add(gaps, misrounded)
         return Coded(codes.round().clamp(ours.grid.low, ours.grid.high), ours.grid)
+
+    def _may_round_to(
+        self, codes: Tensor, layer: Layer, inputs: tuple[Tensor | Coded, ...], grid: Grid
+    ) -> Tensor:
+        """Where the value before rounding lay close enough to these codes.
+
+        A wrong zero point, scale or bias can stay within one step, but it cannot pass this.
+        """
+        steps = layer.steps(grid, *inputs).clamp(grid.low, grid.high)
+        return (codes - steps).abs() <= 0.5 + self.runtime.slack(grid.format.bits)
 
     def _compare_floats(self, name: str, ours: Tensor, theirs: Tensor) -> Tensor:
         _require_same_shape(name, ours, theirs)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from bittrue.deploy import encodings
+from bittrue.deploy.runners.rules import TIDL_OPSET
 from bittrue.deploy.runtime import require_runtime
 from bittrue.deploy.settings import ExportSettings
 from bittrue.deploy.writers.clips import ClipWriter
@@ -19,7 +20,6 @@ from bittrue.errors import InputError
 from bittrue.files import atomic
 from bittrue.graph.model import QuantizedModel
 
-DEFAULT_OPSET = 18
 OPSETS = range(9, 26)
 _OTHER_WRITERS = {"integer": ClipWriter, "qonnx": QonnxWriter}
 # What has TIDL take the ranges from the file, rather than calibrate its own.
@@ -88,7 +88,7 @@ def _writes_qdq(q: QuantizedModel) -> bool:
 def _opset(q: QuantizedModel, settings: ExportSettings) -> int:
     if settings.opset_version is not None:
         return settings.opset_version
-    return max(DEFAULT_OPSET, narrowest_opset(q)) if _writes_qdq(q) else DEFAULT_OPSET
+    return max(q.target.opset, narrowest_opset(q)) if _writes_qdq(q) else q.target.opset
 
 
 def _encodings_version(q: QuantizedModel, settings: ExportSettings) -> str | None:
@@ -104,6 +104,8 @@ def _check(q: QuantizedModel, settings: ExportSettings) -> None:
         raise InputError(f"opset_version must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset}.")
     if _writes_qdq(q) and opset < (lowest := lowest_opset(q)):
         raise InputError(f"This model's quantizers need opset {lowest} or later, not {opset}.")
+    if target.runtime == "tidl" and opset > TIDL_OPSET:
+        raise InputError(f"TIDL reads files up to opset {TIDL_OPSET}, not {opset}.")
     check_translatable(q, opset)
     may_choose = target.runtime in ("onnxruntime", "reference", "qnn")
     if settings.weight_storage == "uint8" and not may_choose:

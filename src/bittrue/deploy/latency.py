@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bittrue.deploy.export import DEFAULT_OPSET, frozen_copy
+from bittrue.deploy.export import frozen_copy
 from bittrue.deploy.runners.onnxruntime import OnnxRuntime
 from bittrue.deploy.runtime import open_file
 from bittrue.deploy.writers.base import Writer
+from bittrue.deploy.writers.translation import MIN_OPSET
 from bittrue.graph.model import QuantizedModel
 
 SECONDS_EACH = 0.4
@@ -20,7 +21,7 @@ SECONDS_EACH = 0.4
 @torch.no_grad()
 def latency(q: QuantizedModel, path: str | Path) -> dict[str, float]:
     image = torch.randn(1, *q.layers[0].shape[1:], generator=torch.Generator().manual_seed(0))
-    in_float = Writer(frozen_copy(q), DEFAULT_OPSET).write()
+    in_float = Writer(frozen_copy(q), MIN_OPSET).write()
     return {
         "float_ms": _median_ms(OnnxRuntime(in_float), image),
         "deployed_ms": _median_ms(open_file(path), image),

@@ -50,7 +50,7 @@ class Verification:
         if self.bit_true:
             return "0 differing logits"
         steps = max((layer.allowed_steps for layer in self.layers), default=1)
-        return f"each layer within {'one step' if steps == 1 else f'{steps} steps of 16 bits'}"
+        return "each layer within one step" + f" of 8 bits, which is {steps} of 16" * (steps > 1)
 
     def summary(self) -> dict[str, Any]:
         derived = ("ok", "mismatches", "standard", "integer_ops", "float_ops")

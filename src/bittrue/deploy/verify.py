@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -51,18 +52,22 @@ def verify(
 class _Verifier:
     def __init__(self, q: QuantizedModel, runtime: Runtime) -> None:
         self.q, self.runtime, self.census = q, runtime, runtime.census()
-        self.layers = LayerComparison(q, runtime.opened_up(q))
         self.result = Verification(
             runtime.name,
             _processor(),
             all(map(runtime.reproduces, q.layers)),
             dict(self.census.integer),
             dict(self.census.floating),
-            layers=list(self.layers.results.values()),
             caveat=runtime.caveat,
         )
         self.drifted = False
         """Whether the file's logits are not those that it gave while it showed its layers."""
+
+    @cached_property
+    def layers(self) -> LayerComparison:
+        layers = LayerComparison(self.q, self.runtime.opened_up(self.q))
+        self.result.layers = list(layers.results.values())
+        return layers
 
     def add(self, images: Tensor) -> Tensor:
         """Returns the file's logits."""
@@ -71,7 +76,8 @@ class _Verifier:
         if ours.shape != theirs.shape:
             raise InputError("The file has other outputs: it is another model's.")
         differs = (ours != theirs).flatten(1)
-        chosen = list(range(min(LAYER_IMAGES - result.images, len(images))))
+        sample = 0 if result.bit_true and self.runtime.hides_layers else LAYER_IMAGES
+        chosen = list(range(min(sample - result.images, len(images))))
         if not (result.first_mismatch or result.differing_logits):
             chosen += [i for i in differs.any(1).nonzero()[:AT_ONCE, 0].tolist() if i not in chosen]
         for start in range(0, len(chosen), AT_ONCE):
@@ -86,9 +92,8 @@ class _Verifier:
         """Showing its inner tensors can change a runtime's kernels, so the logits must agree."""
         shown = self.layers.add(images)
         allowed = self.runtime.float_rounding * logits.abs().max()
-        if (
-            drift := (shown - logits).abs().max()
-        ) > allowed and self.layers.runtime is self.runtime:
+        drift = (shown - logits).abs().max()
+        if drift > allowed and not self.runtime.hides_layers:
             in_float = self.q.walk(images.to(self.q.device), lambda layer, *x: layer.in_float(*x))
             allowed = NOISE_FACTOR * (shown - in_float.cpu()).abs().max()
         self.drifted |= not drift <= allowed

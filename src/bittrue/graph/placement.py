@@ -1,15 +1,17 @@
 """Puts quantizers where the target's declaration says, one for each call site."""
 
 import math
+from dataclasses import replace
 
 from bittrue.graph.fusion import find_readers, operands
 from bittrue.graph.layer import Layer
 from bittrue.graph.operators.arithmetic import Add, Concat
 from bittrue.graph.operators.base import Bounds
 from bittrue.graph.operators.moves import Move
-from bittrue.graph.operators.pointwise import Identity
+from bittrue.graph.operators.pointwise import Identity, Sigmoid
 from bittrue.graph.operators.weighted import Linear
 from bittrue.graph.scheme import Scheme
+from bittrue.graph.substitutes import substitute
 from bittrue.graph.weighted import Weighted
 from bittrue.graph.widths import activation_format, assign_bits, weight_format
 from bittrue.numerics.quantizer import Quantizer
@@ -18,7 +20,7 @@ from bittrue.targets.target import Target
 
 def place(layers: list[Layer], scheme: Scheme, target: Target) -> list[Layer]:
     """Gives `layers` their quantizers, and adds layers where a reader needs another grid."""
-    return _Placement(layers, scheme, target).run()
+    return _Placement(substitute(layers, target), scheme, target).run()
 
 
 def grid_owner(layers: dict[str, Layer], name: str) -> Layer:
@@ -113,6 +115,8 @@ class _Placement:
     def quantizer(self, bits: int, bounds: Bounds, *writers: Layer) -> Quantizer:
         symmetric = any(map(self.forbids_zero_point, writers))
         format = activation_format(bits, bounds[0] >= 0, self.target, symmetric)
+        if self.target.fixed_sigmoid and all(isinstance(each.op, Sigmoid) for each in writers):
+            return Quantizer(replace(format, scale=1 / (format.reach + 1)), learned=False)
         capped = bounds[0] >= 0 and not format.power_of_two
         return Quantizer(format, learned=self.learned, ceiling=bounds[1] if capped else math.inf)
 

@@ -110,6 +110,9 @@ class Weighted(Normalized):
         floor = torch.full_like(scale, MIN_SCALE)
         if source is not None:
             needed = bias.abs() / (source.scale * MAX_BIAS_CODE)
+            if self.quantizer:
+                ratio = self.quantizer.grid().scale / source.scale
+                needed = needed.clamp(min=ratio * 2.0**-self.target.longest_shift)
             floor = torch.maximum(floor, needed if scale.ndim else needed.max())
         if (scale < floor).any():
             # Nearly dead weights give way to the bias: clipping it would ruin the channel.

@@ -21,6 +21,11 @@ def check_operators(target: Target) -> None:
 
 def check_bits(text: str, target: Target) -> None:
     bits = Bits.parse(text)
+    if bits.weights and not bits.activations and not target.weights.alone:
+        raise InputError(
+            f"The target {target.name} cannot run {text}: quantized weights need quantized "
+            f"activations there, as in {text}{'-' * bool(bits.levels)}a8."
+        )
     wanted = (
         ("weights", bits.weights and weight_width(bits.weights, target), target.weights.bits),
         ("activations", bits.activations, target.activations.bits),

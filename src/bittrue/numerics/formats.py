@@ -65,6 +65,8 @@ class Format:
     rounding: str = "even"
     power_of_two: bool = False
     levels: str | None = None
+    scale: float | None = None
+    """The only scale that the runtime takes, if it leaves no choice."""
 
     def __post_init__(self) -> None:
         if not (1 <= self.bits <= 16 and self.low < self.high and self.rounding in ROUNDINGS):

@@ -135,6 +135,8 @@ class Quantizer(nn.Module):
     @torch.no_grad()
     def start_at(self, grid: Grid) -> None:
         self.start_scale.copy_(grid.scale.clamp(max=self._max_scale).view_as(self.start_scale))
+        if self.format.scale:
+            self.start_scale.fill_(self.format.scale)
         self.start_zero_point.copy_(grid.zero_point.view_as(self.start_scale))
         for offset in self.parameters():
             offset.zero_()

@@ -3,8 +3,10 @@ name: executorch
 runtime: executorch
 weights:
   bits: [1, 2, 3, 4, 5, 6, 7, 8]
+  alone: false
 activations:
   signed: true
+longest_shift: 31
 quantized_operators: [add, mul, concat, global_pool]
 float_linear_output: false
 shared_concat: true

@@ -11,3 +11,4 @@ quantized_operators:
    leaky_relu, batch_norm]
 # A float Clip or Pad next to a convolution keeps it off the integer kernel.
 clip_codes: true
+channel_gains: true

@@ -6,4 +6,6 @@ weights:
   bits: [1, 2, 3, 4, 5, 6, 7]
   packed: false
 quantized_operators: [add, concat, average_pool, global_pool]
+# It pads an average with the code 0, whatever the zero point.
+symmetric_operators: [average_pool]
 shared_concat: true

@@ -35,6 +35,8 @@ class Weights:
     """When to leave out the lowest code, as in -127 to 127."""
     signed: bool = True
     """Store 8-bit weights as int8, rather than as uint8 around 128."""
+    alone: bool = True
+    """Whether quantized weights may meet float activations."""
     packed: bool = True
     """Store weights of 4 bits or fewer in ONNX's int4 or int2, behind a Cast."""
     rounding: Rounding = "even"
@@ -63,22 +65,32 @@ class Target:
     """Whether every scale must be a power of two."""
     bias: Literal["int32", "narrow", "float"] = "int32"
     """A narrow bias has only as many significant bits as the weights, as TI's kernels need."""
+    longest_shift: int = 64
+    """A kernel's sums are divided by at most 2 to this power on the way to its output's codes."""
     integer_bits: int = 8
     """The widest tensors that the runtime has integer kernels for."""
     quantized_operators: tuple[str, ...] = ()
     """What reads quantized tensors, besides convolutions and linear layers."""
+    substituted_operators: tuple[Literal["silu", "hardswish", "batch_norm"], ...] = ()
+    """What runs as other operators: a gate and a product, or a depthwise convolution."""
     symmetric_operators: tuple[str, ...] = ()
     """What can neither read nor write a zero point. `quantize` is the network's input."""
+    fixed_sigmoid: bool = False
+    """Whether a sigmoid's range must be 0 to 1, in steps of a power of two."""
     quantized_outputs: bool = True
     """Whether a kernel must write a quantized tensor, even if nothing reads it as one."""
     float_linear_output: bool = True
     """Whether a linear layer may write floats all the same, so that logits don't tie."""
     residual: Literal["both", "shortcut"] = "both"
     """Which inputs of a residual sum are quantized."""
+    channel_gains: bool = False
+    """Whether functions such as SiLU run in float, so that equalization may put gains on them."""
     shared_concat: bool = False
     """Whether a concatenation's inputs and output share one range."""
     clip_codes: bool = False
     """Write clipping and padding on the codes, rather than on floats before they are quantized."""
+    opset: int = 18
+    """The ONNX opset, unless the user chooses one or a type needs a later one."""
     static_batch: bool = False
     """Whether the file must fix the batch size, which is then 1."""
     encodings: Encodings = "none"

@@ -12,3 +12,4 @@ quantized_operators: [add, average_pool, global_pool]
 quantized_outputs: false
 # The convolution, the sum and the ReLU after it then fuse into one kernel.
 residual: shortcut
+channel_gains: true

@@ -4,6 +4,7 @@ runtime: integer
 power_of_two: true
 weights:
   bits: [2, 3, 4, 5, 6, 7, 8]
+  alone: false
   # --per-channel-depthwise adds the one exception that the chip has.
   per_channel: []
   narrow: never

@@ -3,6 +3,7 @@ name: tidl
 runtime: tidl
 weights:
   bits: [1, 2, 3, 4, 5, 6, 7, 8]
+  alone: false
   packed: false
 quantized_operators:
   [add, mul, concat, average_pool, global_pool, clip, sigmoid, silu, hardswish, hardsigmoid,

@@ -39,6 +39,8 @@ class Runtime:
     """The module that it needs, and the extra of bittrue that installs it."""
     caveat: ClassVar[str | None] = None
     """What a verification on it leaves untested."""
+    hides_layers: ClassVar[bool] = False
+    """Whether `opened_up` has to build another file, which is done only if it is needed."""
     float_rounding: ClassVar[float] = 1e-4
     """Float kernels sum in different orders. This share of a tensor's largest value is a step."""
 

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from bittrue.deploy.metadata import OUTPUT, Metadata
+from bittrue.deploy.quiet import quiet, silenced
 from bittrue.deploy.runners.base import Census, Runtime
 from bittrue.deploy.runners.onnxruntime import has_known_kernels
 from bittrue.deploy.writers.pte import DESCRIPTION, write_program
-from bittrue.deploy.writers.translation import quiet
 from bittrue.errors import RunError
 from bittrue.graph.layer import Layer
 from bittrue.graph.model import QuantizedModel
@@ -27,14 +27,15 @@ MAGIC = b"ET"
 
 class ExecuTorch(Runtime):
     extra = ("executorch", "executorch")
+    hides_layers = True
 
     def __init__(self, content: bytes, names: tuple[str, ...] = (OUTPUT,)) -> None:
         self.require("executorch")
         self.name, self.names = f"ExecuTorch {version('executorch')} with XNNPACK", names
-        with quiet():
+        with quiet(), silenced(2):
             from executorch import runtime
 
-        self.program = runtime.Runtime.get().load_program(content)
+            self.program = runtime.Runtime.get().load_program(content)
         self.description = json.loads(self.program.load_method(DESCRIPTION).execute([])[0])
         shapes = self.program.metadata("forward")
         super().__init__(
@@ -45,7 +46,8 @@ class ExecuTorch(Runtime):
 
     @cached_property
     def method(self) -> Any:
-        return self.program.load_method("forward")
+        with silenced(2):
+            return self.program.load_method("forward")
 
     def reproduces(self, layer: Layer) -> bool:
         return has_known_kernels() and (layer.integer or isinstance(layer.op, Move | Identity))

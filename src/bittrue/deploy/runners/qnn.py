@@ -9,6 +9,8 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
+from bittrue.deploy.metadata import OUTPUT
+from bittrue.deploy.quiet import silenced
 from bittrue.deploy.runners.base import PLUMBING, Census
 from bittrue.deploy.runners.grids import Grids
 from bittrue.deploy.runners.onnxruntime import OnnxRuntime
@@ -39,12 +41,16 @@ class Htp(OnnxRuntime):
         options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path()})
         return options
 
+    def session(self, names: tuple[str, ...] = (OUTPUT,)) -> ort.InferenceSession:
+        with silenced(1):
+            return super().session(names)
+
     def reproduces(self, layer: Layer) -> bool:
         return False
 
     def slack(self, bits: int) -> float:
-        """It rescales with about as many digits as float16, however many bits the codes have."""
-        return 2.0 ** (bits - 10)
+        """It rescales with about float16's digits, so 16 bits are held to one step of 8."""
+        return 0.375 if bits <= 8 else 2.0 ** (bits - 8)
 
     def saturates(self, layer: str) -> bool:
         return False

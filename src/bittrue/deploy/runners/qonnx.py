@@ -16,6 +16,10 @@ from bittrue.graph.layer import Layer
 AT_ONCE = 4
 _QUANTIZERS = ("Quant", "BipolarQuant")
 _KEEP_CODES = ("MaxPool", "Pad", "Slice", *PLUMBING)
+_INTEGER_KERNELS = (
+    *("Conv", "Gemm", "Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool"),
+    *_KEEP_CODES,
+)
 # With a constant, these only apply a scale or a bias, and compilers fold them into thresholds.
 _FOLDED = ("Mul", "Div", "Add")
 
@@ -66,5 +70,5 @@ class QonnxExecutor(OnnxFile):
             if kind in _QUANTIZERS or (on_codes and (folded or kind in _KEEP_CODES)):
                 coded.update(node.output)
             if not (folded or kind in (*_QUANTIZERS, *PLUMBING, "Relu", "Clip")):
-                (integer if on_codes else floating)[kind] += 1
+                (integer if on_codes and kind in _INTEGER_KERNELS else floating)[kind] += 1
         return Census(integer, floating, integer["Conv"] + integer["Gemm"])

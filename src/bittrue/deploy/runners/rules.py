@@ -67,7 +67,7 @@ def tidl_rules(file: OnnxFile) -> Broken:
         standalone_relu = node.op_type == "Relu" and not grids.is_fused_clip(node)
         if node.op_type in TIDL_SYMMETRIC or standalone_relu:
             around = [*map(grids.read, node.input), grids.written(node.output[0])]
-            if grids.read(node.input[0]) and any(each and each.zero_point.any() for each in around):
+            if grids.surround(node) and any(each and each.zero_point.any() for each in around):
                 yield f"{node.op_type} reads and writes symmetric tensors", node.name
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.deploy.metadata import OUTPUT, Metadata
-from bittrue.deploy.writers.translation import quiet
+from bittrue.deploy.quiet import quiet
 from bittrue.errors import RunError
 from bittrue.graph.activation import Activation
 from bittrue.graph.layer import Layer
@@ -25,6 +25,19 @@ from bittrue.graph.weighted import Weighted
 DESCRIPTION = "bittrue"
 """The program's method that returns its metadata, as JSON."""
 INT8 = (-128, 127, torch.int8)
+_CLIPS = ("relu", "hardtanh")
+_INTEGER_KERNELS = {
+    "convolution",
+    "linear",
+    "add",
+    "mul",
+    "cat",
+    "mean",
+    "max_pool2d",
+    "slice_copy",
+    *_CLIPS,
+}
+_PLUMBING = ("quantize", "view", "permute", "clone", "dim_order")
 
 
 class _Decomposed(nn.Module):
@@ -95,27 +108,21 @@ def _compute(layer: Layer, inputs: list[Tensor], constants: list[Tensor]) -> Ten
 def _census(program: Any) -> dict[str, Counter[str]]:
     """The operators inside and outside the delegates, by whether XNNPACK has them on codes."""
     found = {"integer": Counter[str](), "floating": Counter[str]()}
-    delegates = [
-        each.original_module.graph
-        for each in program.graph_module.children()
-        if hasattr(each, "original_module")
-    ]
-    for graph in (program.graph, *delegates):
+    delegates = (getattr(each, "original_module", None) for each in program.graph_module.children())
+    for graph in (program.graph, *(each.graph for each in delegates if each)):
         for node in graph.nodes:
             name = _operator(node)
-            if name and "quantize" not in name:
-                inputs = [_operator(each) or "" for each in node.all_input_nodes[:2]]
-                on_codes = all(each.startswith("dequantize") for each in inputs)
-                fused = name in ("relu", "hardtanh") and not on_codes
-                if not fused and name not in ("view_copy", "permute_copy", "clone"):
-                    integer = on_codes and graph is not program.graph
-                    found["integer" if integer else "floating"][name] += 1
+            on_codes = all(_operator(x).startswith("dequantize") for x in node.all_input_nodes[:2])
+            is_fused = name in _CLIPS and not on_codes
+            if name and not (is_fused or any(part in name for part in _PLUMBING)):
+                integer = on_codes and name in _INTEGER_KERNELS and graph is not program.graph
+                found["integer" if integer else "floating"][name] += 1
     return found
 
 
-def _operator(node: Any) -> str | None:
+def _operator(node: Any) -> str:
     schema = getattr(node.target, "_schema", None)
-    return schema and schema.name.partition("::")[2]
+    return schema.name.partition("::")[2] if schema else ""
 
 
 def write_program(q: QuantizedModel, outputs: Sequence[str] = (OUTPUT,)) -> bytes:

@@ -4,7 +4,6 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import torch
 from onnx import TensorProto
 from torch import Tensor
 
@@ -88,30 +87,32 @@ class QdqWriter(Writer):
         if layer.quantizer is None:
             return super().finish(layer, result)
         grid = layer.quantizer.grid()
-        dtype, allowed = storage_type(grid.format), layer.code_bounds(grid)
         scale, zero_point = self.grid_of(layer.name)
         self.graph.constant(grid.scale, scale)
-        self.graph.constant(grid.zero_point, zero_point, dtype)
-        ends = tuple(int(each + grid.zero_point) for each in (allowed.low, allowed.high))
-        narrower = ends != grid.format.storage_range
-        on_codes = self._works_on_codes(grid)
-        if not on_codes:
-            result = self._clip_floats(layer, result, allowed)
-        codes = self.emit("QuantizeLinear", result, scale, zero_point)
-        if on_codes and narrower:
-            codes = self.emit("Clip", codes, *(to_array(each, dtype) for each in ends))
+        self.graph.constant(grid.zero_point, zero_point, storage_type(grid.format))
+        quantize = self._clipping_codes if self._works_on_codes(grid) else self._clipping_floats
+        codes = quantize(layer, result, layer.code_bounds(grid))
         return self.graph.named(codes, f"{layer.name}.codes")
 
-    def _clip_floats(self, layer: Layer, result: str, allowed: Grid) -> str:
-        format = allowed.format
+    def _clipping_codes(self, layer: Layer, result: str, allowed: Grid) -> str:
+        codes = self.emit("QuantizeLinear", result, *self.grid_of(layer.name))
+        ends = tuple(int(each + allowed.zero_point) for each in (allowed.low, allowed.high))
+        if ends == allowed.format.storage_range:
+            return codes
+        return self.emit("Clip", codes, *(to_array(x, storage_type(allowed.format)) for x in ends))
+
+    def _clipping_floats(self, layer: Layer, result: str, allowed: Grid) -> str:
+        format, grid = allowed.format, self.grid_of(layer.name)
         low, high = format.storage_range
         # A grid that starts at zero holds a tensor that is never negative.
-        if format.high < high or format.low not in (low, format.zero_point):
-            ends = (float(each * allowed.scale) for each in (allowed.low, allowed.high))
-            return Clip(*ends).write(self.emit, result)
-        if layer.clip and not layer.separate_clip:
-            return Clip(0.0, torch.inf).write(self.emit, result)
-        return layer.clip.write(self.emit, result) if layer.clip else result
+        fills_its_type = format.high == high and format.low in (low, format.zero_point)
+        if fills_its_type and not layer.separate_clip:
+            result = self.emit("Relu", result) if layer.clip else result
+            return self.emit("QuantizeLinear", result, *grid)
+        # Runtimes fuse no other clip than a ReLU, so it gets a pair of quantizers of its own.
+        rounded = self.emit("DequantizeLinear", self.emit("QuantizeLinear", result, *grid), *grid)
+        ends = (float(each * allowed.scale) for each in (allowed.low, allowed.high))
+        return self.emit("QuantizeLinear", Clip(*ends).write(self.emit, rounded), *grid)
 
     def operands(self, layer: Layer) -> list[str]:
         if not isinstance(layer, Weighted):

@@ -1,15 +1,12 @@
 """Has PyTorch's exporter translate the float operators that bittrue does not know."""
 
-import io
-import logging
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Callable
 
 import onnx
 import torch
 from torch import Tensor, nn
 
+from bittrue.deploy.quiet import quiet
 from bittrue.deploy.writers.onnx_graph import OnnxGraph
 from bittrue.errors import InputError, RunError
 from bittrue.graph.layer import Layer
@@ -75,7 +72,7 @@ class _ForeignLayers(nn.Module):
             self.kinds[layer.name] = layer.shape, result.dtype
             return result
 
-        self.example = torch.zeros(2, *q.layers[0].shape[1:])
+        self.example = torch.zeros(1 if q.target.static_batch else 2, *q.layers[0].shape[1:])
         q.walk(self.example, note)
 
     def forward(self, images: Tensor) -> list[Tensor]:
@@ -96,7 +93,7 @@ def _export(q: QuantizedModel, foreign: list[Layer], opset: int) -> onnx.GraphPr
             program = torch.onnx.export(
                 module,
                 (module.example,),
-                dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+                dynamic_shapes=None if q.target.static_batch else ({0: torch.export.Dim.DYNAMIC},),
                 opset_version=opset,
                 optimize=False,
                 verbose=False,
@@ -110,13 +107,3 @@ def _export(q: QuantizedModel, foreign: list[Layer], opset: int) -> onnx.GraphPr
         ) from error
     assert program is not None
     return program.model_proto.graph
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)

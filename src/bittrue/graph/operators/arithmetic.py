@@ -86,9 +86,11 @@ class Mul(Arithmetic):
         return inputs[0] * inputs[1]
 
     def integer(self, grid: Grid, *inputs: Coded) -> Tensor:
+        return _round_with_zero_point(self.fixed_point(grid, *inputs), grid)
+
+    def fixed_point(self, grid: Grid, *inputs: Coded) -> Tensor:
         a, b = inputs
-        ratio = a.grid.scale * b.grid.scale / grid.scale
-        return _round_with_zero_point((a.codes * b.codes).mul_(ratio), grid)
+        return (a.codes * b.codes).mul_(a.grid.scale * b.grid.scale / grid.scale)
 
     def write(self, emit: Emit, *inputs: str) -> str:
         return emit("Mul", *inputs)

@@ -21,6 +21,8 @@ PERIODS_IN_A_RUN = 16
 # The least that lets a stalled Lagrangian cut a period short: the first check only sets the mark.
 CHECKS_IN_A_PERIOD = 3
 DROP_AT = 20
+# The multipliers' default rate times the steps of the run: how far they move a weight in all.
+PULL = 0.2
 
 
 @kernel
@@ -79,7 +81,7 @@ class ConstrainedBackprop(ConstraintScore):
         self,
         q: QuantizedModel,
         *,
-        lr_lambda: float = MethodSettings.lr_lambda,
+        lr_lambda: float | None = None,
         period: int | None = None,
         period_steps: int | None = None,
         rate_drop: float = MethodSettings.rate_drop,
@@ -101,6 +103,8 @@ class ConstrainedBackprop(ConstraintScore):
 
     def begin(self, timeline: Timeline, step: int) -> None:
         self.period, self.interval = self._pace(timeline)
+        given = self.settings.lr_lambda
+        self.lr_lambda = PULL / max(1, timeline.steps) if given is None else given
         self.window, self._grids = Window(), grids_of(self.blocks)
         self.multipliers = [[torch.zeros_like(b.weights()) for _ in range(3)] for b in self.blocks]
         """For each block: the multipliers, and Adam's two moments."""
@@ -152,7 +156,7 @@ class ConstrainedBackprop(ConstraintScore):
         self._share.fill_(1 - 1 / self.window.divisor)
         for block, grid, state in zip(self.blocks, self._grids, self.multipliers, strict=True):
             value, _ = constraint(block.weights(), grid, str(block.format.levels), self._share)
-            ascend(state, value, self.settings.lr_lambda, self.window.updates)
+            ascend(state, value, self.lr_lambda, self.window.updates)
 
     def after_epoch(self, epoch: int) -> dict[str, float]:
         return super().after_epoch(epoch) | {"window": 1 / self.window.divisor}

@@ -15,14 +15,15 @@ class MethodSettings:
     method: Literal["ste", "cbp"] = "ste"
     """ste passes gradients straight through rounding. cbp, constrained backpropagation, also pulls
     binary, ternary and shift weights onto their levels."""
-    lr_lambda: float = 1e-4
-    """Adam's rate for the multipliers of cbp."""
+    lr_lambda: float | None = None
+    """Adam's rate for the multipliers of cbp. By default the shorter the run, the higher."""
     period: int | None = None
     """The most epochs that cbp waits between updates of its multipliers."""
     period_steps: int | None = None
     """The same in steps. By default a sixteenth of the run, so that the schedule finishes."""
-    rate_drop: float = 0.1
-    """What cbp multiplies the learning rate by, once its window is a twentieth of a gap."""
+    rate_drop: float = 1.0
+    """What cbp multiplies the learning rate by, once its window is a twentieth of a gap. The paper
+    has 0.1, on a rate that is otherwise constant."""
     level_scale: Literal["calibrated", "mean"] = "calibrated"
     """mean starts a level set as the CBP paper does: the top level of all a layer's channels is
     the mean magnitude of its weights."""

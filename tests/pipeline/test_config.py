@@ -1,8 +1,8 @@
 import pytest
 
 from bittrue import InputError
+from bittrue.options import explanations, options
 from bittrue.pipeline.config import Config, groups, read_recipe
-from bittrue.pipeline.options import explanations, options
 
 
 def test_every_setting_has_one_home_and_an_explanation():

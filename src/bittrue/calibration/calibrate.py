@@ -21,6 +21,7 @@ from bittrue.graph.fusion import find_readers
 from bittrue.graph.layer import Layer, by_channel
 from bittrue.graph.model import QuantizedModel, evaluating
 from bittrue.graph.weighted import Weighted
+from bittrue.options import from_keywords
 
 CHUNK = 16
 
@@ -32,7 +33,7 @@ def calibrate(q: QuantizedModel, batches: Iterable[Any], **options: Any) -> None
     `options` are the fields of `CalibrationSettings`. Under `torch.distributed`, every rank calls
     this with its own share of the images, and all end with the result for the whole.
     """
-    settings = CalibrationSettings(**options)
+    settings = from_keywords(CalibrationSettings, options)
     for layer in q.weighted_layers():
         if not all(each.isfinite().all() for each in layer.constants()):
             raise InputError(f"The weights of {layer.name} are not finite.")

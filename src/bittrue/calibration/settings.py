@@ -1,9 +1,9 @@
 """What the user asks of calibration."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
-from bittrue.errors import InputError, unknown
+from bittrue.errors import InputError
 
 Method = Literal["full", "mse", "percentile", "minmax"]
 Step = Literal["equalization", "output_ranges", "rounding", "bias_correction"]
@@ -22,10 +22,6 @@ class CalibrationSettings:
     """How many training images a command calibrates on, and full calibration holds at most."""
 
     def __post_init__(self) -> None:
-        if self.calibration not in get_args(Method):
-            raise unknown("calibration", self.calibration, get_args(Method))
-        for step in set(self.calibration_skip) - set(get_args(Step)):
-            raise unknown("calibration step", step, get_args(Step))
         if not 50 < self.percentile <= 100:
             raise InputError(f"percentile must be above 50 and at most 100: {self.percentile}.")
         if self.calibration_images < 1:

@@ -6,8 +6,8 @@ from bittrue.cli.parser import Command, Group
 from bittrue.data.settings import DataSettings
 from bittrue.deploy.settings import ExportSettings
 from bittrue.graph.scheme import Scheme
+from bittrue.options import explanations
 from bittrue.pipeline.config import RunSettings, groups, named_recipes
-from bittrue.pipeline.options import explanations
 from bittrue.pipeline.requests import Exporting, Packing, Predicting, Scoring
 from bittrue.training.settings import Hardware
 

@@ -10,8 +10,8 @@ from bittrue.data.settings import DataSettings
 from bittrue.deploy.settings import ExportSettings
 from bittrue.errors import InputError
 from bittrue.graph.scheme import Bits, Scheme
+from bittrue.options import build
 from bittrue.pipeline.config import Config, read_recipe, resumed
-from bittrue.pipeline.options import build
 from bittrue.pipeline.requests import Exporting, Packing, Predicting, Scoring
 from bittrue.training.settings import Hardware
 

@@ -8,8 +8,8 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from bittrue.errors import InputError, unknown
+from bittrue.options import Option, explanations, options
 from bittrue.pipeline.config import SYNONYMS
-from bittrue.pipeline.options import Option, explanations, options
 
 LETTERS = {"arch": "-a", "batch_size": "-b", "workers": "-j", "print_freq": "-p", "out": "-o"}
 NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?,?")

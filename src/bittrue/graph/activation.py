@@ -7,6 +7,7 @@ from bittrue.graph.layer import Layer, by_channel, real
 from bittrue.graph.operators.base import Emit, Operator, Shape
 from bittrue.graph.operators.pointwise import Pointwise
 from bittrue.numerics.quantizer import Coded
+from bittrue.numerics.tables import MAX_BITS, every_code, look_up
 
 
 class Activation(Layer):
@@ -45,17 +46,15 @@ class Activation(Layer):
 
     def exact(self, *inputs: Tensor | Coded) -> Tensor | Coded:
         (x,) = inputs
-        if not isinstance(x, Coded) or x.grid.format.bits > 8:
-            return super().exact(x)
-        # Once for each code of each channel, rather than for each element.
-        count, channels = 2**x.grid.format.bits, self.gains.shape[1]
-        every_code = torch.arange(count, device=x.codes.device)[:, None] + x.grid.low
-        table = super().exact(Coded(every_code.expand(count, channels), x.grid))
-        column = by_channel(torch.arange(channels, device=x.codes.device), x.codes.ndim)
-        index = torch.add(column - x.grid.low * channels, x.codes, alpha=channels).int()
-        if isinstance(table, Tensor):
-            return table.flatten()[index]
-        return Coded(table.codes.flatten()[index], table.grid)
+        if not isinstance(x, Coded) or x.grid.format.bits > MAX_BITS:
+            return self._computed(x)
+        channels = self.gains.shape[1]
+
+        def make() -> Tensor | Coded:
+            return self._computed(Coded(every_code(x.grid)[:, None].expand(-1, channels), x.grid))
+
+        columns = by_channel(torch.arange(channels).to(x.codes), x.codes.ndim)
+        return look_up(self.remembered(make, x.grid), x.codes, columns, x.grid.low, 0)
 
     def write(self, emit: Emit, *inputs: str) -> str:
         def scaled(x: str, gain: Tensor) -> str:

@@ -1,17 +1,22 @@
 """A layer is one call site: an operator, the ReLU fused into it, and its output's quantizer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from bittrue.graph.operators.arithmetic import Add
 from bittrue.graph.operators.base import Emit, Operator, Shape
 from bittrue.graph.operators.foreign import Foreign
 from bittrue.graph.operators.moves import Dropout, Move
 from bittrue.graph.operators.pointwise import Clip
 from bittrue.numerics.activations import Simulated
 from bittrue.numerics.quantizer import Coded, Grid, Quantizer
+from bittrue.numerics.tables import MAX_BITS, every_code, look_up
 from bittrue.targets.target import Target
 
+Value = TypeVar("Value")
 Signal = Tensor | Simulated | Coded
 
 
@@ -36,6 +41,7 @@ class Layer(nn.Module):
         self.quantizer: Quantizer | None = None
         self.integer = False
         """Whether the target runs it on an integer kernel."""
+        self._memory: tuple[list[Tensor], Any] | None = None
 
     @property
     def kind(self) -> str:
@@ -89,14 +95,54 @@ class Layer(nn.Module):
         first = inputs[0] if inputs else None
         if isinstance(first, Coded) and isinstance(self.op, Move):
             return Coded(self.op(first.codes), first.grid)
+        coded = [x for x in inputs if isinstance(x, Coded) and x.grid.format.bits <= MAX_BITS]
+        alike = len(coded) == 2 and coded[0].codes.shape == coded[1].codes.shape
+        if isinstance(self.op, Add) and alike and coded[0].codes.numel() > 2 ** (2 * MAX_BITS):
+            return self._add_by_table(*coded)
+        return self._computed(*inputs)
+
+    def _add_by_table(self, a: Coded, b: Coded) -> Tensor | Coded:
+        def make() -> Tensor | Coded:
+            pairs = torch.meshgrid(every_code(a.grid), every_code(b.grid), indexing="ij")
+            return self._computed(Coded(pairs[0], a.grid), Coded(pairs[1], b.grid))
+
+        table = self.remembered(make, a.grid, b.grid)
+        return look_up(table, a.codes, b.codes, a.grid.low, b.grid.low)
+
+    def _computed(self, *inputs: Tensor | Coded) -> Tensor | Coded:
         if self.quantizer is None:
             result = self.deployed(*inputs)
             return self.clip(result) if self.clip else result
         grid = self.quantizer.grid()
         return Coded(self.code_bounds(grid).round_(self.steps(grid, *inputs)), grid)
 
+    def remembered(self, make: Callable[[], Value], *inputs: Grid) -> Value:
+        """`make()`, kept for as long as the layer's state and its inputs' grids stay the same."""
+        state = [*self.parameters(), *self.buffers(), *(end for grid in inputs for end in grid[:2])]
+        # Compared by value, because not every way to change a tensor leaves a trace.
+        if self._memory is None or not _all_equal(self._memory[0], state):
+            self._memory = [each.detach().clone() for each in state], make()
+        return self._memory[1]
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            self._memory = None
+        return super().train(mode)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_memory": None}
+
     def write(self, emit: Emit, *inputs: str) -> str:
         return self.op.write(emit, *inputs)
+
+
+def _all_equal(first: list[Tensor], second: list[Tensor]) -> bool:
+    if len(first) != len(second) or first[0].device != second[0].device:
+        return False
+    if first[0].is_cpu:
+        return all(map(torch.equal, first, second))
+    # One wait for the device, not one for each tensor.
+    return bool(torch.stack([(a == b).all() for a, b in zip(first, second, strict=True)]).all())
 
 
 class Constant(Layer):

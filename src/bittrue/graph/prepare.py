@@ -18,6 +18,7 @@ from bittrue.graph.placement import place
 from bittrue.graph.scheme import Bits, BnFold, Scheme
 from bittrue.graph.tracing import trace
 from bittrue.graph.widths import check_bits, check_operators
+from bittrue.options import from_keywords
 from bittrue.preprocessing import Preprocessing
 from bittrue.targets.load import load_target
 from bittrue.targets.target import Target
@@ -57,7 +58,7 @@ def prepare(
     `example` is a batch of any size. `options` are the other fields of `Scheme`. A model that was
     prepared before keeps its weights and gets new quantizers.
     """
-    scheme = Scheme(target=str(target), bits=bits, **options)
+    scheme = from_keywords(Scheme, {"target": target, "bits": bits, **options})
     rules = check_scheme(scheme)
     if not isinstance(example, Tensor) or example.ndim < 2 or not example.is_floating_point():
         raise InputError("The example must be one batch of normalised float images.")

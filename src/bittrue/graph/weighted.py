@@ -63,7 +63,6 @@ class Weighted(Normalized):
         weight.data = channels_innermost(weight.data)
         self.weight, self.bias, self.weight_quantizer = weight, bias, None
         self.register_buffer("correction", torch.zeros(len(weight)))
-        self._remembered: tuple[list[Tensor], Any] | None = None
         self.attach(None)
         return self
 
@@ -127,26 +126,15 @@ class Weighted(Normalized):
         return Deployed(codes, grid, (bias.double() / step).round(), step)
 
     def _kernel(self, source: Grid | None) -> tuple[Deployed, int]:
-        """The deployed parameters and how to split their sums, kept for as long as they hold."""
-        state = [*self.parameters(), *self.buffers(), *(source[:1] if source else ())]
-        # Compared by value, because not every way to change a tensor leaves a trace.
-        seen, kernel = self._remembered or ([], None)
-        same = len(seen) == len(state) and seen[0].device == state[0].device
-        if not (same and _all_equal(seen, state)):
+        """The deployed parameters and how to split their sums."""
+
+        def make() -> tuple[Deployed, int]:
             deployed = self.deployed_parameters(source)
             bias = None if deployed.bias_scale is None else deployed.bias
-            pieces = count_pieces(deployed.codes, bias, source.format.reach) if source else 0
-            kernel = deployed, pieces
-            self._remembered = [each.detach().clone() for each in state], kernel
-        return kernel
+            reach = source.format.reach if source else None
+            return deployed, count_pieces(deployed.codes, bias, reach) if reach else 0
 
-    def train(self, mode: bool = True) -> "Weighted":
-        if mode:
-            self._remembered = None
-        return super().train(mode)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_remembered": None}
+        return self.remembered(make, *[source] if source else [])
 
     def _sums(self, x: Coded) -> tuple[Tensor, Tensor, Tensor | None]:
         """The accumulators, their scale, and the bias if it is not among them."""
@@ -172,10 +160,3 @@ class Weighted(Normalized):
             sums, scale, _ = self._sums(x)
             return sums.mul_(scale / grid.scale)
         return self.deployed(x).div_(grid.scale)
-
-
-def _all_equal(first: list[Tensor], second: list[Tensor]) -> bool:
-    if first[0].is_cpu:
-        return all(map(torch.equal, first, second))
-    # One wait for the device, not one for each tensor.
-    return bool(torch.stack([(a == b).all() for a, b in zip(first, second, strict=True)]).all())

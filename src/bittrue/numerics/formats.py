@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +43,7 @@ LEVEL_SETS: dict[str, tuple[tuple[int, ...], str]] = {
 }
 
 
-def to_codes_(steps: Tensor, low: Tensor, high: Tensor, rounding: str) -> Tensor:
+def to_codes_(steps: Tensor, low: Any, high: Any, rounding: str) -> Tensor:
     """The nearest centred codes (code minus zero point) to `steps`, which it may overwrite."""
     # Round before adding the zero point: ties go to even, so the order matters.
     return ROUNDINGS[rounding](steps).clamp_(low, high)

@@ -27,6 +27,9 @@ class Grid(NamedTuple):
 
     def round_(self, steps: Tensor) -> Tensor:
         """The nearest codes. It may overwrite `steps`."""
+        if self.low.is_cpu and not self.low.ndim:
+            # Plain numbers take a much quicker kernel.
+            return to_codes_(steps, self.low.item(), self.high.item(), self.format.rounding)
         return to_codes_(steps, self.low, self.high, self.format.rounding)
 
     def encode(self, values: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from bittrue.errors import InputError, unknown
 from bittrue.graph.scheme import Scheme
 from bittrue.methods.settings import MethodSettings
 from bittrue.models.settings import ModelSettings
-from bittrue.pipeline.options import build, flatten, options
+from bittrue.options import build, flatten, options
 from bittrue.training.settings import Hardware, Logging, Recipe, Saving, require_at_least
 
 VERSION = 1

@@ -79,6 +79,14 @@ def build(settings: type[T], values: Mapping[str, Any]) -> T:
     return settings(**{option.field: option.parse(values[option.name]) for option in given})
 
 
+def from_keywords(settings: type[T], values: Mapping[str, Any]) -> T:
+    """Makes `settings` from a function's keywords, which must all be its own."""
+    names = [option.name for option in options(settings)]  # type: ignore[arg-type]
+    for name in sorted(values.keys() - names):
+        raise unknown("setting", name, names)
+    return build(settings, values)
+
+
 def flatten(settings: Any) -> dict[str, Any]:
     """The values of `settings`, in the plain types that YAML and JSON have."""
     kind: type = type(settings)

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-heavy
+.PHONY: demo test test-heavy gpu-check
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -23,3 +23,8 @@ test: .venv/installed
 
 test-heavy: .venv/runtimes
 	$(BIN)/pytest -n 2 -m heavy
+
+# It installs nothing, because GPU machines bring their own torch and may have no network.
+gpu-check:
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest -m gpu tests/gpu tests/data
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) benchmarks/step.py resnet18 mobilenet_v2 --device cuda --batch-size 256

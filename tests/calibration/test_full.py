@@ -73,6 +73,13 @@ def test_the_float_model_is_remembered_as_it_was():
     torch.testing.assert_close(q.float_copy()(images()), model(images()), rtol=1e-4, atol=1e-5)
 
 
+def test_constants_and_float_operators_are_passed_through(tmp_path):
+    model = nn.Sequential(Residual(), nn.LayerNorm(5), nn.Linear(5, 3))
+    q = calibrated(model, calibration="full")
+    assert (q(images()) - model(images())).abs().max() < 0.1
+    assert bittrue.verify(q, exported(q, tmp_path), [images()]).ok
+
+
 def test_the_sample_is_bounded_and_independent_of_order_and_batching():
     x = images(50, 4)
     sample = torch.stack(draw_sample(x.split(7), 10))

@@ -37,7 +37,7 @@ class Group:
                 weight = layer.weight
                 groups = factors.view(-1, weight.shape[1])
                 columns = groups.repeat_interleave(len(weight) // len(groups), 0)
-                weight *= columns.view(*columns.shape, *[1] * (weight.ndim - 2))
+                weight.mul_(columns.view(*columns.shape, *[1] * (weight.ndim - 2)))
 
 
 def _output_gains(layer: Layer) -> list[Tensor]:

@@ -134,7 +134,8 @@ def _best_factors(group: Group, seen: dict[str, Channels]) -> Tensor:
     for layer in group.producers:
         if isinstance(layer, Weighted) and _per_tensor(layer):
             added.append(_producer_noise(layer, seen.get(layer.inputs[0])))
-    passes, own = 0 * seen[group.tensors[0].name].power, []
+    passes = torch.zeros_like(seen[group.tensors[0].name].power)
+    own: list[Noise] = []
     for consumer in group.consumers:
         power = seen[consumer.inputs[0]].power
         if isinstance(consumer, Activation):

@@ -66,8 +66,8 @@ def round_weights(layer: Weighted, exact: Sequence[Tensor], rounded: Sequence[Te
         weight_grid(weight.reshape(shape), quantizer.format, True, by_row.reshape(shape))
     )
     grid = quantizer.grid()
-    ends = (each.view(groups, -1) if each.ndim else each for each in grid[:3])
-    _spread_errors(weight, factor, Grid(*ends, grid.format))
+    scale, low, high = (each.view(groups, -1) if each.ndim else each for each in grid[:3])
+    _spread_errors(weight, factor, Grid(scale, low, high, grid.format))
 
     before, _ = split_gain(layer.folding()[0], layer.gain_scales_grid)
     before = by_output(before, layer.weight)

@@ -25,6 +25,8 @@ def mend_layers(q: QuantizedModel, chunks: list[Tensor], skip: Collection[str]) 
     shared = shared_layers(q)
 
     def step(layer: Layer, *inputs: Pair) -> Pair:
+        if not inputs:
+            return [layer.in_float()] * len(chunks), [layer.exact()] * len(chunks)
         exact, rounded = zip(*inputs, strict=True)
         in_float = [layer.in_float(*each) for each in zip(*exact, strict=True)]
         if isinstance(layer, Weighted) and layer.weight_quantizer and layer not in shared:

@@ -4,9 +4,9 @@ import argparse
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from typing import Any, NoReturn
 
+from bittrue import __version__
 from bittrue.errors import InputError, unknown
 from bittrue.options import Option, explanations, options
 from bittrue.pipeline.config import SYNONYMS
@@ -92,7 +92,7 @@ def _overview(commands: dict[str, Command]) -> Parser:
         epilog="Start with `bittrue demo`. `bittrue COMMAND --help` lists a command's options.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"bittrue {version('bittrue')}")
+    parser.add_argument("--version", action="version", version=f"bittrue {__version__}")
     return parser
 
 

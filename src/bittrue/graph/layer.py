@@ -73,6 +73,8 @@ class Layer(nn.Module):
 
     def deployed(self, *inputs: Tensor | Coded) -> Tensor:
         """The runtime's float result, before the clip."""
+        if isinstance(self.op, Foreign) and isinstance(inputs[0], Coded):
+            inputs = (inputs[0].codes, *inputs[1:])  # Of the images, it reads only the shape.
         return self.op.deployed(*map(real, inputs), *self.constants())
 
     def steps(self, grid: Grid, *inputs: Tensor | Coded) -> Tensor:

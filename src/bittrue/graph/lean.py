@@ -57,7 +57,8 @@ class _Multiply(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        a, b = (decode(*ctx.saved_tensors[i : i + 2], grad.dtype) for i in (0, 2))
+        codes_a, limits_a, codes_b, limits_b = ctx.saved_tensors
+        a, b = decode(codes_a, limits_a, grad.dtype), decode(codes_b, limits_b, grad.dtype)
         grad_a = (grad * b).sum_to_size(a.shape)
         times_a = a.mul_(grad) if a.shape == grad.shape else a * grad
         return grad_a, times_a.sum_to_size(b.shape), None, None, None, None

@@ -101,8 +101,8 @@ class Weighted(Normalized):
         grid, (gain, bias) = self.weight_quantizer.grid(), self.folding()
         before, after = split_gain(gain, self.gain_scales_grid)
         steps = self.weight * by_output(before / grid.scale, self.weight)
-        ends = (by_output(each, steps) for each in (grid.low, grid.high))
-        codes = Grid(grid.scale, *ends, grid.format).round_(steps)
+        low, high = by_output(grid.low, steps), by_output(grid.high, steps)
+        codes = grid._replace(low=low, high=high).round_(steps)
         scale = grid.scale * after if self.gain_scales_grid else grid.scale
 
         source = source if self.integer and self.target.bias != "float" else None

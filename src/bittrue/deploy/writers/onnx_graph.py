@@ -1,13 +1,14 @@
 """Collects ONNX nodes and constants under names that come from the layers."""
 
 from collections import Counter
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 from torch import Tensor
+
+from bittrue import __version__
 
 # Inputs that were attributes in older opsets: the first opset with inputs, and the names before.
 _ONCE_ATTRIBUTES = {
@@ -71,5 +72,5 @@ class OnnxGraph:
             opset_imports=standard + custom,
             ir_version=max(helper.find_min_ir_version_for(standard), 4),
             producer_name="bittrue",
-            producer_version=version("bittrue"),
+            producer_version=__version__,
         )

@@ -28,9 +28,11 @@ def histogram_bounds(values: Tensor) -> Tensor:
         values = values[:, :, row::2, column::2]
     values = values.float()
     low, high = values.aminmax()
-    width = ((high - low) / (BINS - 1)).clamp(min=2**-60)
-    # An overflowed step must not index out of bounds.
-    bins = ((values - low) / width).round_().nan_to_num_(0, 0, 0).long().flatten()
+    width = (high - low) / (BINS - 1)
+    # Neither a constant tensor nor an overflowed one may index out of bounds.
+    bins = (
+        ((values - low) / width).round_().nan_to_num_(0, 0, 0).clamp_(0, BINS - 1).long().flatten()
+    )
     counts = bins.new_zeros(BINS).scatter_add_(0, bins, bins.new_ones(()).expand_as(bins))
     tails = torch.stack((counts, counts.flip(0))).cumsum(1) < TAIL * len(bins)
     from_low, from_high = (tails.sum(1) - 1).clamp(min=0) * width

@@ -88,16 +88,16 @@ def test_aimet_reads_back_the_same_grids(target, bits, version, tmp_path):
     onnx.save(theirs, tmp_path / "aimet.onnx")
     stored, layers = constants(tmp_path / "aimet.onnx"), q.named_layers()
     scales = constants(path)
-    nodes = [node for node in theirs.graph.node if node.op_type == "QuantizeLinear"]
-    # It derives grids for these from their inputs', as converters do.
-    nodes = [node for node in nodes if not node.input[0].endswith((".bias", "max_pool", "reshape"))]
-    assert len(nodes) == len(list(q.quantizers()))
-    for node in nodes:
-        name = "head" if node.input[0].startswith("logits") else node.input[0]
-        scale, zero_point = (stored[each] for each in node.input[1:])
+    nodes = {
+        "head" if node.input[0].startswith("logits") else node.input[0]: node
+        for node in theirs.graph.node
+        if node.op_type == "QuantizeLinear"
+    }
+    quantizers = {name: layer.quantizer for name, layer in layers.items() if layer.quantizer}
+    quantizers |= {f"{each.name}.weight": each.weight_quantizer for each in q.weighted_layers()}
+    assert len(quantizers) == 18
+    for name, quantizer in quantizers.items():
+        scale, zero_point = (stored[each] for each in nodes[name].input[1:])
         assert (scale == scales[f"{name}.scale"]).all()
-        quantizer = layers[name.removesuffix(".weight")].get_submodule(
-            "weight_quantizer" if name.endswith(".weight") else "quantizer"
-        )
         highest = ml_dtypes.iinfo(zero_point.dtype).max - zero_point.astype(int)
         assert (highest == quantizer.grid().high.detach().numpy()).all()

@@ -13,9 +13,10 @@ from operator_nets import OPERATORS, around, corrupt
 from torch import nn
 
 import bittrue
-from bittrue.deploy.export import file_name
+from bittrue.deploy.export import check_deployable, file_name
 from bittrue.deploy.latency import latency
 from bittrue.deploy.runtime import open_file
+from bittrue.deploy.settings import ExportSettings
 
 pytestmark = pytest.mark.heavy
 
@@ -80,7 +81,8 @@ def test_a_dead_channel_a_lone_batch_norm_and_float_operators(target, tmp_path):
     dead[1].weight.data[:4] = torch.tensor([0, 1e-12, 1e-8, -1e-7])
     dead[1].bias.data[:4] = 0.2
     layers = [conv_bn(3, 8), nn.ReLU(), dead, nn.ReLU(), conv_bn(8, 8)[1], nn.GELU()]
-    q = calibrated(nn.Sequential(*layers, nn.LayerNorm(16), nn.Conv2d(8, 8, 1)), target=target)
+    q = calibrated(nn.Sequential(*layers, nn.Conv2d(8, 8, 1), nn.Softmax(1)), target=target)
+    check_deployable(q, ExportSettings())
     result = verified(q, images(2), tmp_path)
     assert result.float_ops and not result.bit_true and result.layers
 
@@ -129,6 +131,12 @@ def test_qonnx_executes_only_the_levels_and_keeps_finns_rules(bits, levels, tmp_
         if each.op_type == "Quant":
             signed = onnx.helper.get_node_attr_value(each, "signed")
             assert (producers.get(each.input[0]) == "Relu") == (not signed)
+
+
+def test_a_model_that_the_htp_cannot_compile_is_refused_before_calibration():
+    model = nn.Sequential(conv_bn(3, 8), nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 1))
+    with pytest.raises(bittrue.InputError, match=r"qnn cannot run this model.*group_norm"):
+        check_deployable(bittrue.prepare(model.eval(), images(), "qnn"), ExportSettings())
 
 
 def in_a_new_process(code, folder, **environment):

@@ -84,3 +84,11 @@ def test_files_of_other_models_are_told_apart(tmp_path):
     path.write_bytes(path.read_bytes()[:500])
     with pytest.raises(bittrue.InputError, match="truncated"):
         bittrue.verify(calibrated(Residual()), path, [images()])
+
+
+def test_a_file_that_names_a_module_is_not_opened(tmp_path):
+    model = onnx.load(path := exported(calibrated(Residual()), tmp_path))
+    model.graph.node[0].domain = "this"
+    onnx.save(model, path)
+    with pytest.raises(bittrue.InputError, match="elsewhere"):
+        open_file(path)

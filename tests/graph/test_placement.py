@@ -1,6 +1,6 @@
 import pytest
 import torch
-from nets import Net, Residual, calibrated, exported, images, train_steps
+from nets import Net, Residual, calibrated, conv_bn, exported, images, train_steps
 from torch import nn
 
 import bittrue
@@ -93,3 +93,15 @@ def test_a_prepared_model_can_be_prepared_again():
     low = calibrated(model := Residual(), bits="w4a4")
     again, direct = calibrated(low), calibrated(model)
     assert torch.equal(again(images()), direct(images()))
+
+
+def test_operators_without_a_kernel_are_substituted_and_compute_the_same():
+    parts = [conv_bn(3, 4), nn.SiLU(), conv_bn(4, 4)[1], nn.ReLU(), nn.Conv2d(4, 4, 1)]
+    model = nn.Sequential(*parts, nn.Hardswish(), nn.Conv2d(4, 2, 1)).eval()
+    q = bittrue.prepare(model, images(), "qnn")
+    kinds = ["conv", "sigmoid", "mul", "depthwise", "conv", "hardsigmoid", "mul", "conv"]
+    assert [layer.kind for layer in q.layers[1:]] == kinds
+    torch.testing.assert_close(q.float_copy()(images()), model(images()))
+    bittrue.calibrate(q, [images()])
+    train_steps(q)
+    assert q.named_layers()["1.gate"].quantizer.grid().scale == 1 / 256

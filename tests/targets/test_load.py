@@ -31,7 +31,10 @@ def test_a_users_target_as_editors_save_it(encoding, tmp_path):
         ("weights: {bits: []}", "from 1 to 16"),
         ("symmetric_operators: [maxpool]", "Did you mean max_pool"),
         ("runtime: integer", "needs power_of_two"),
-        ("activations: {rounding: half_up}", "needs activations that round to even"),
+        (
+            "runtime: openvino\nactivations: {rounding: half_up}",
+            "needs activations that round to even",
+        ),
         ("[1, 2", "not valid"),
         ("", "keys and values"),
     ],

@@ -9,19 +9,22 @@ import torch
 
 from bittrue.deploy import encodings
 from bittrue.deploy.runners.rules import TIDL_OPSET
-from bittrue.deploy.runtime import require_runtime
+from bittrue.deploy.runtime import open_content, require_runtime
 from bittrue.deploy.settings import ExportSettings
 from bittrue.deploy.writers.clips import ClipWriter
 from bittrue.deploy.writers.pte import write_program
 from bittrue.deploy.writers.qdq import QdqWriter, lowest_opset, narrowest_opset
 from bittrue.deploy.writers.qonnx import QonnxWriter
 from bittrue.deploy.writers.translation import check_translatable
-from bittrue.errors import InputError
+from bittrue.errors import InputError, RunError
 from bittrue.files import atomic
 from bittrue.graph.model import QuantizedModel
+from bittrue.numerics.quantizer import covering_grid
 
 OPSETS = range(9, 26)
 _OTHER_WRITERS = {"integer": ClipWriter, "qonnx": QonnxWriter}
+# Only trying tells which float operators these take.
+_PICKY = ("qnn", "executorch")
 # What has TIDL take the ranges from the file, rather than calibrate its own.
 IMPORT_SETTINGS = {
     "integer": {
@@ -56,6 +59,25 @@ def check_deployable(q: QuantizedModel, settings: ExportSettings) -> None:
     """Refuses now what could not be exported or verified once `q` is trained."""
     require_runtime(q.target)
     _check(q, settings)
+    if q.target.runtime in _PICKY and q.float_layers():
+        _rehearse(q, settings)
+
+
+@torch.no_grad()
+def _rehearse(q: QuantizedModel, settings: ExportSettings) -> None:
+    """Has the runtime load `q` with made-up ranges."""
+    q = copy.deepcopy(q).cpu().eval()
+    for quantizer in q.quantizers():
+        end = torch.ones_like(quantizer.start_scale)
+        quantizer.start_at(covering_grid(quantizer.format, -end, end))
+    try:
+        open_content(_main_file(q, settings)).census()
+    except RunError as error:
+        in_float = ", ".join(q.float_operators()[:5])
+        raise InputError(
+            f"The target {q.target.name} cannot run this model, whose float layers begin with "
+            f"{in_float}. {error}"
+        ) from error
 
 
 @torch.no_grad()
@@ -71,10 +93,10 @@ def export(q: QuantizedModel, path: str | Path, **options: Any) -> list[Path]:
         files[path.with_suffix(".tidl.json")] = json.dumps(for_import, indent=2).encode()
     if version := _encodings_version(q, settings):
         files |= encodings.files_beside(q, path, _opset(q, settings), version)
-    else:
+    elif all(each.is_file() for each in encodings.paths_beside(path)):
         # Those of an earlier export would describe another model.
         for stale in encodings.paths_beside(path):
-            stale.unlink(missing_ok=True)
+            stale.unlink()
     for name, content in files.items():
         with atomic(name) as scratch:
             scratch.write_bytes(content)

@@ -40,14 +40,17 @@ def open_file(path: str | Path) -> Runtime:
     """An exported file, ready to be called on normalised images."""
     if not Path(path).is_file():
         raise InputError(f"The file {path} does not exist.")
-    content = Path(path).read_bytes()
     try:
-        if content.startswith(MAGIC, 4):
-            return ExecuTorch(content)
-        model = onnx.load_model_from_string(content)
-        runtime = metadata_of(model).target.runtime
-        if runtime == "tensorrt" and tensorrt.is_present():
-            return tensorrt.TensorRt(model)
-        return _FOR_ONNX[runtime](model)
+        return open_content(Path(path).read_bytes())
     except (DecodeError, LookupError, RuntimeError, TypeError, json.JSONDecodeError) as error:
         raise InputError(f"{path} is truncated or was not exported by bittrue.") from error
+
+
+def open_content(content: bytes) -> Runtime:
+    if content.startswith(MAGIC, 4):
+        return ExecuTorch(content)
+    model = onnx.load_model_from_string(content)
+    runtime = metadata_of(model).target.runtime
+    if runtime == "tensorrt" and tensorrt.is_present():
+        return tensorrt.TensorRt(model)
+    return _FOR_ONNX[runtime](model)

@@ -9,5 +9,6 @@ activations:
 longest_shift: 31
 quantized_operators: [add, mul, concat, global_pool]
 float_linear_output: false
+channel_gains: true
 shared_concat: true
 static_batch: true

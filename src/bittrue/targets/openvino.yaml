@@ -8,4 +8,5 @@ weights:
 quantized_operators: [add, concat, average_pool, global_pool]
 # It pads an average with the code 0, whatever the zero point.
 symmetric_operators: [average_pool]
+channel_gains: true
 shared_concat: true

@@ -110,31 +110,34 @@ class Target:
                 raise InputError(f"The runtime {self.runtime} needs {demand}.")
 
     def _demands(self) -> dict[str, bool]:
-        """What the runtime's kind of file cannot do without."""
-        activations = self.activations
-        if self.runtime == "integer":
-            return {
+        """What the runtime cannot do without."""
+        weights, acts = self.weights, self.activations
+        even = {"activations that round to even": acts.rounding == "even"}
+        symmetric = {"symmetric weights": weights.symmetric}
+        no_zero_points = symmetric | {"symmetric activations": acts.symmetric}
+        signed_bytes = {"signed 8-bit activations": acts.signed and acts.bits == (8,)}
+        float_bias = {"a float bias": self.bias == "float"}
+        static = {"static_batch": self.static_batch}
+        one_zero_point = weights.symmetric or not weights.per_channel
+        all_codes = acts.bits == (8,) and not (acts.signed or acts.narrow)
+        return {
+            "reference": {},
+            "onnxruntime": even | {"weights that are symmetric or per tensor": one_zero_point},
+            "tensorrt": even | no_zero_points | signed_bytes | float_bias,
+            "tidl": even | symmetric | static,
+            "executorch": even | symmetric | signed_bytes | static,
+            "qonnx": even | no_zero_points | float_bias | static,
+            "integer": {
                 "power_of_two": self.power_of_two,
-                "symmetric weights and activations": self.weights.symmetric
-                and activations.symmetric,
-                "activations that round half_up": activations.rounding == "half_up",
-                "unsigned 8-bit activations with all their codes": activations.bits == (8,)
-                and not (activations.signed or activations.narrow),
-            }
-        demands = {"activations that round to even": activations.rounding == "even"}
-        if self.runtime in ("qonnx", "executorch"):
-            demands["symmetric weights"] = self.weights.symmetric
-            demands["static_batch"] = self.static_batch
-        if self.runtime == "qonnx":
-            demands["symmetric activations"] = activations.symmetric
-            demands["a float bias"] = self.bias == "float"
-        if self.runtime == "executorch":
-            demands["signed 8-bit activations"] = activations.signed and activations.bits == (8,)
-        return demands
+                **no_zero_points,
+                "activations that round half_up": acts.rounding == "half_up",
+                "unsigned 8-bit activations with all their codes": all_codes,
+            },
+        }.get(self.runtime, even)
 
     @property
     def arithmetic(self) -> Literal["float32", "fixed_point", "plain"]:
-        """How its integer kernels rescale: see the methods of `Operator` with these jobs."""
+        """How its integer kernels rescale: as onnxruntime, as XNNPACK, or by the definition."""
         if self.runtime == "onnxruntime":
             return "float32"
         return "fixed_point" if self.runtime == "executorch" else "plain"

@@ -106,7 +106,14 @@ def _joined(values: tuple[np.ndarray, ...]) -> np.ndarray:
 
 
 class OnnxFile(Runtime):
+    domains: ClassVar[tuple[str, ...]] = ("",)
+
     def __init__(self, model: onnx.ModelProto) -> None:
+        # A runtime may import a module that a domain names, or read a file that a tensor names.
+        if any(node.domain not in self.domains for node in model.graph.node) or any(
+            map(onnx.external_data_helper.uses_external_data, model.graph.initializer)
+        ):
+            raise InputError("The file refers to operators or data elsewhere, as no export does.")
         self.model = model
         images, logits = (
             [size.dim_value for size in each[0].type.tensor_type.shape.dim]

@@ -39,7 +39,9 @@ class OnnxRuntime(OnnxFile):
         self._sessions: dict[tuple[str, ...], ort.InferenceSession] = {}
 
     def options(self) -> ort.SessionOptions:
-        return ort.SessionOptions()
+        options = ort.SessionOptions()
+        options.log_severity_level = 3  # It warns of each constant that it leaves unfolded.
+        return options
 
     def reproduces(self, layer: Layer) -> bool:
         return has_known_kernels() and (layer.integer or layer.op.reproducible)
@@ -57,7 +59,6 @@ class OnnxRuntime(OnnxFile):
 
     def census(self) -> Census:
         options = self.options()
-        options.log_severity_level = 3
         with tempfile.TemporaryDirectory() as folder:
             options.optimized_model_filepath = str(Path(folder) / "optimized.onnx")
             open_session(self.model.SerializeToString(), options)
@@ -84,7 +85,7 @@ class Reference(OnnxRuntime):
     caveat = "The target's own runtime was not run, and this one computes in float."
 
     def options(self) -> ort.SessionOptions:
-        options = ort.SessionOptions()
+        options = super().options()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         return options
 

@@ -34,9 +34,8 @@ class Htp(OnnxRuntime):
         self.name = f"the HTP backend of onnxruntime-qnn {version('onnxruntime-qnn')}"
 
     def options(self) -> ort.SessionOptions:
-        qnn, options = _registered(), ort.SessionOptions()
+        qnn, options = _registered(), super().options()
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        options.log_severity_level = 3
         devices = [each for each in ort.get_ep_devices() if each.ep_name == qnn.get_ep_name()]
         options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path()})
         return options

@@ -9,6 +9,7 @@ import onnx
 
 from bittrue.deploy.runners.base import PLUMBING, Census, OnnxFile
 from bittrue.deploy.runners.onnxruntime import has_known_kernels
+from bittrue.deploy.writers.qonnx import DOMAIN
 from bittrue.errors import RunError
 from bittrue.graph.layer import Layer
 
@@ -26,6 +27,7 @@ _FOLDED = ("Mul", "Div", "Add")
 
 class QonnxExecutor(OnnxFile):
     extra = ("qonnx", "qonnx")
+    domains = ("", DOMAIN)
     caveat = "FINN and hls4ml were not run."
 
     def __init__(self, model: onnx.ModelProto) -> None:

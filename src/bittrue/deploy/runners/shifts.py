@@ -90,7 +90,7 @@ def windows(
     """Of shape (images, channels, kernel rows, kernel columns, rows, columns)."""
     padded = np.pad(codes, [(0, 0), (0, 0), pads[::2], pads[1::2]], constant_values=fill)
     spans = tuple((size - 1) * gap + 1 for size, gap in zip(kernel, dilations, strict=True))
-    views = sliding_window_view(padded, spans, (2, 3))  # type: ignore[call-overload]
+    views = sliding_window_view(padded, spans, (2, 3))
     picked = views[:, :, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
     return picked.transpose(0, 1, 4, 5, 2, 3)
 

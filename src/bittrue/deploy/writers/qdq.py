@@ -91,28 +91,29 @@ class QdqWriter(Writer):
         self.graph.constant(grid.scale, scale)
         self.graph.constant(grid.zero_point, zero_point, storage_type(grid.format))
         quantize = self._clipping_codes if self._works_on_codes(grid) else self._clipping_floats
-        codes = quantize(layer, result, layer.code_bounds(grid))
+        codes = quantize(layer, result, grid)
         return self.graph.named(codes, f"{layer.name}.codes")
 
-    def _clipping_codes(self, layer: Layer, result: str, allowed: Grid) -> str:
+    def _clipping_codes(self, layer: Layer, result: str, grid: Grid) -> str:
         codes = self.emit("QuantizeLinear", result, *self.grid_of(layer.name))
-        ends = tuple(int(each + allowed.zero_point) for each in (allowed.low, allowed.high))
-        if ends == allowed.format.storage_range:
+        allowed = layer.code_bounds(grid)
+        ends = tuple(int(each + grid.zero_point) for each in (allowed.low, allowed.high))
+        if ends == grid.format.storage_range:
             return codes
-        return self.emit("Clip", codes, *(to_array(x, storage_type(allowed.format)) for x in ends))
+        return self.emit("Clip", codes, *(to_array(x, storage_type(grid.format)) for x in ends))
 
-    def _clipping_floats(self, layer: Layer, result: str, allowed: Grid) -> str:
-        format, grid = allowed.format, self.grid_of(layer.name)
+    def _clipping_floats(self, layer: Layer, result: str, grid: Grid) -> str:
+        format, allowed, names = grid.format, layer.code_bounds(grid), self.grid_of(layer.name)
         low, high = format.storage_range
         # A grid that starts at zero holds a tensor that is never negative.
         fills_its_type = format.high == high and format.low in (low, format.zero_point)
         if fills_its_type and not layer.separate_clip:
             result = self.emit("Relu", result) if layer.clip else result
-            return self.emit("QuantizeLinear", result, *grid)
+            return self.emit("QuantizeLinear", result, *names)
         # Runtimes fuse no other clip than a ReLU, so it gets a pair of quantizers of its own.
-        rounded = self.emit("DequantizeLinear", self.emit("QuantizeLinear", result, *grid), *grid)
+        rounded = self.emit("DequantizeLinear", self.emit("QuantizeLinear", result, *names), *names)
         ends = (float(each * allowed.scale) for each in (allowed.low, allowed.high))
-        return self.emit("QuantizeLinear", Clip(*ends).write(self.emit, rounded), *grid)
+        return self.emit("QuantizeLinear", Clip(*ends).write(self.emit, rounded), *names)
 
     def operands(self, layer: Layer) -> list[str]:
         if not isinstance(layer, Weighted):

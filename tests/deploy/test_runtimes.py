@@ -1,5 +1,6 @@
 """The runtimes that are extras, each on small networks."""
 
+import json
 import os
 import subprocess
 import sys
@@ -10,9 +11,11 @@ import pytest
 import torch
 from nets import Residual, calibrated, conv_bn, images, train_steps
 from operator_nets import OPERATORS, around, corrupt
+from PIL import Image
 from torch import nn
 
 import bittrue
+from bittrue.cli.main import main
 from bittrue.deploy.export import check_deployable, file_name
 from bittrue.deploy.latency import latency
 from bittrue.deploy.runtime import open_file
@@ -137,6 +140,21 @@ def test_a_model_that_the_htp_cannot_compile_is_refused_before_calibration():
     model = nn.Sequential(conv_bn(3, 8), nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 1))
     with pytest.raises(bittrue.InputError, match=r"qnn cannot run this model.*group_norm"):
         check_deployable(bittrue.prepare(model.eval(), images(), "qnn"), ExportSettings())
+
+
+def test_the_commands_take_a_program(tmp_path, capsys):
+    for name in ("cats", "dogs"):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        Image.effect_noise((20, 20), 40).convert("RGB").save(tmp_path / "photos" / name / "1.png")
+    q = calibrated(Residual(classes=2), target="executorch", classes=["cats", "dogs"])
+    bittrue.save(q, checkpoint := tmp_path / "q.safetensors")
+    assert main(["export", str(checkpoint)]) == 0
+    capsys.readouterr()
+    scores = []
+    for model in (checkpoint, tmp_path / "q.pte"):
+        assert main(["eval", str(model), str(tmp_path / "photos"), "--json"]) == 0
+        scores.append(json.loads(capsys.readouterr().out))
+    assert scores[0]["loss"] == scores[1]["loss"] and scores[1]["images"] == 2
 
 
 def in_a_new_process(code, folder, **environment):

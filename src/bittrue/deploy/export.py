@@ -20,6 +20,7 @@ from bittrue.errors import InputError, RunError
 from bittrue.files import atomic
 from bittrue.graph.model import QuantizedModel
 from bittrue.numerics.quantizer import covering_grid
+from bittrue.options import from_keywords
 
 OPSETS = range(9, 26)
 _OTHER_WRITERS = {"integer": ClipWriter, "qonnx": QonnxWriter}
@@ -86,7 +87,7 @@ def export(q: QuantizedModel, path: str | Path, **options: Any) -> list[Path]:
 
     `options` are the fields of `ExportSettings`.
     """
-    settings, q, path = ExportSettings(**options), frozen_copy(q), Path(path)
+    settings, q, path = from_keywords(ExportSettings, options), frozen_copy(q), Path(path)
     _check(q, settings)
     files = {path: _main_file(q, settings)}
     if for_import := IMPORT_SETTINGS.get(q.target.runtime):

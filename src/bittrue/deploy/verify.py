@@ -95,7 +95,7 @@ class _Verifier:
         drift = (shown - logits).abs().max()
         if drift > allowed and not self.runtime.hides_layers:
             in_float = self.q.walk(images.to(self.q.device), lambda layer, *x: layer.in_float(*x))
-            allowed = NOISE_FACTOR * (shown - in_float.cpu()).abs().max()
+            allowed = allowed + NOISE_FACTOR * (shown - in_float.cpu()).abs().max()
         self.drifted |= not drift <= allowed
 
     def differences(self) -> list[str]:

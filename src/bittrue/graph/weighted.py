@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from bittrue.graph.layer import by_channel, real
 from bittrue.graph.norms import Normalized, gain_and_offset
 from bittrue.graph.operators.weighted import Conv, Product
-from bittrue.numerics.bias import MAX_BIAS_CODE, narrow_bias
+from bittrue.numerics.bias import narrow_bias
 from bittrue.numerics.compiled import channels_innermost
 from bittrue.numerics.integer import count_pieces, exact_sums
 from bittrue.numerics.quantizer import MIN_SCALE, Coded, Grid, Quantizer, next_power_of_two
@@ -108,7 +108,7 @@ class Weighted(Normalized):
         source = source if self.integer and self.target.bias != "float" else None
         floor = torch.full_like(scale, MIN_SCALE)
         if source is not None:
-            needed = bias.abs() / (source.scale * MAX_BIAS_CODE)
+            needed = bias.abs() / (source.scale * 2.0 ** (self.target.bias_bits - 1))
             if self.quantizer:
                 ratio = self.quantizer.grid().scale / source.scale
                 needed = needed.clamp(min=ratio * 2.0**-self.target.longest_shift)

@@ -5,8 +5,6 @@ from torch import Tensor
 
 from bittrue.numerics.formats import ROUNDINGS, Format
 
-# Half of int32's range, which leaves the other half for the products.
-MAX_BIAS_CODE = 2**30
 INT16_MAX = 2**15 - 1
 
 

@@ -6,6 +6,8 @@ weights:
   alone: false
 activations:
   signed: true
+# A bias travels through lowering as float32, which must give the same integer back.
+bias_bits: 22
 longest_shift: 31
 quantized_operators: [add, mul, concat, global_pool]
 float_linear_output: false

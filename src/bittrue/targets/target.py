@@ -65,6 +65,9 @@ class Target:
     """Whether every scale must be a power of two."""
     bias: Literal["int32", "narrow", "float"] = "int32"
     """A narrow bias has only as many significant bits as the weights, as TI's kernels need."""
+    bias_bits: int = 31
+    """Weights get a coarser scale where an integer bias would need more. The default leaves half
+    of int32's range for the products."""
     longest_shift: int = 64
     """A kernel's sums are divided by at most 2 to this power on the way to its output's codes."""
     integer_bits: int = 8
@@ -105,6 +108,9 @@ class Target:
         for what, bits in widths.items():
             if not bits or not all(1 <= width <= 16 for width in bits):
                 raise InputError(f"{what} must be from 1 to 16, not {list(bits)}.")
+        for what, most in (("bias_bits", 31), ("longest_shift", 64)):
+            if not 8 <= getattr(self, what) <= most:
+                raise InputError(f"{what} must be from 8 to {most}, not {getattr(self, what)}.")
         for demand, met in self._demands().items():
             if not met:
                 raise InputError(f"The runtime {self.runtime} needs {demand}.")

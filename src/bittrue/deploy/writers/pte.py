@@ -21,22 +21,16 @@ from bittrue.graph.operators.moves import Dropout
 from bittrue.graph.operators.pointwise import Clip
 from bittrue.graph.placement import grid_owner
 from bittrue.graph.weighted import Weighted
+from bittrue.numerics.quantizer import Grid
 
 DESCRIPTION = "bittrue"
 """The program's method that returns its metadata, as JSON."""
 INT8 = (-128, 127, torch.int8)
 _CLIPS = ("relu", "hardtanh")
-_INTEGER_KERNELS = {
-    "convolution",
-    "linear",
-    "add",
-    "mul",
-    "cat",
-    "mean",
-    "max_pool2d",
-    "slice_copy",
+_INTEGER_KERNELS = (
+    *("convolution", "linear", "add", "mul", "cat", "mean", "max_pool2d", "slice_copy"),
     *_CLIPS,
-}
+)
 _PLUMBING = ("quantize", "view", "permute", "clone", "dim_order")
 
 
@@ -56,7 +50,7 @@ class _Decomposed(nn.Module):
                 self.grids[layer.name] = float(grid.scale), int(grid.zero_point)
             self.clips[layer.name] = layer.separate_clip
             source = grid_owner(layers, layer.inputs[0]).quantizer if layer.inputs else None
-            for index, value in enumerate(_constants(layer, source and source.grid())):
+            for index, value in enumerate(_constants(layer, source.grid() if source else None)):
                 holder.register_buffer(f"at{index}", value.detach().contiguous().clone())
 
     def forward(self, images: Tensor) -> list[Tensor]:
@@ -80,11 +74,10 @@ class _Decomposed(nn.Module):
         return [read(self.steps[-1].name if name == OUTPUT else name) for name in self.outputs]
 
 
-def _constants(layer: Layer, source: Any) -> Sequence[Tensor]:
+def _constants(layer: Layer, source: Grid | None) -> Sequence[Tensor]:
     if isinstance(layer, Weighted) and layer.weight_quantizer:
         codes, grid, bias, bias_scale = layer.deployed_parameters(source)
         scale = grid.scale.expand(len(codes))
-        bias = torch.zeros_like(scale) if bias is None else bias
         # Lowering divides the bias by the same product of scales, and rounds.
         bias = bias if bias_scale is None else (bias * bias_scale).float()
         return codes.to(torch.int8), scale, torch.zeros(len(codes), dtype=torch.int64), bias
@@ -134,10 +127,8 @@ def write_program(q: QuantizedModel, outputs: Sequence[str] = (OUTPUT,)) -> byte
         from executorch.exir import EdgeCompileConfig, EdgeProgramManager
         from executorch.exir import to_edge_transform_and_lower as lower
 
-        example, config = (
-            torch.zeros(1, *q.layers[0].shape[1:]),
-            EdgeCompileConfig(_check_ir_validity=False),
-        )
+        example = torch.zeros(1, *q.layers[0].shape[1:])
+        config = EdgeCompileConfig(_check_ir_validity=False)
         try:
             program = torch.export.export(_Decomposed(q, outputs), (example,), strict=False)
             lowered = lower(program, partitioner=[XnnpackPartitioner()], compile_config=config)

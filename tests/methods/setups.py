@@ -28,7 +28,7 @@ SETUPS = {
     "delay": ({"bits": "w4a4"}, lambda q: [bittrue.Delay(q, weights=2, activations=5)]),
     "dampen": ({"bits": "w2a4"}, lambda q: [bittrue.Oscillations(q, "dampen")]),
     "freeze": (
-        {"bits": "w2a4"},
+        {"bits": "w2a4", "per_tensor": True},
         lambda q: [bittrue.Oscillations(q, "freeze", flip_threshold=5e-4)],
     ),
 }

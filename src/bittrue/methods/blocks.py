@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from bittrue.graph import folds
@@ -66,6 +67,14 @@ def grids_of(blocks: Sequence[Block]) -> list[Tensor]:
     rows[:, 1] = torch.where(rows[:, 0].abs() < 2**-60, 0.0, 1 / rows[:, 0])
     heights = [sum(len(layer.weight) for layer in block.layers) for block in blocks]
     return [each.clone() for each in rows.split(heights)]
+
+
+def agreed_grids(blocks: Sequence[Block]) -> list[Tensor]:
+    """The first rank's. A folded grid follows batch norm's statistics, which differ in a step."""
+    grids = grids_of(blocks)
+    for grid in grids if dist.is_initialized() else ():
+        dist.broadcast(grid, 0)
+    return grids
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from bittrue.errors import InputError
 from bittrue.graph.model import QuantizedModel
 from bittrue.graph.weighted import Weighted
-from bittrue.methods.blocks import blocks_of, grids_of, quantizer_of
+from bittrue.methods.blocks import agreed_grids, blocks_of, grids_of, quantizer_of
 from bittrue.methods.constraint import ConstraintScore, constraint, level_layers
 from bittrue.methods.settings import MethodSettings
 from bittrue.methods.shared import copy_into, mean_over_ranks
@@ -105,7 +105,7 @@ class ConstrainedBackprop(ConstraintScore):
         self.period, self.interval = self._pace(timeline)
         given = self.settings.lr_lambda
         self.lr_lambda = PULL / max(1, timeline.steps) if given is None else given
-        self.window, self._grids = Window(), grids_of(self.blocks)
+        self.window, self._grids = Window(), agreed_grids(self.blocks)
         self.multipliers = [[torch.zeros_like(b.weights()) for _ in range(3)] for b in self.blocks]
         """For each block: the multipliers, and Adam's two moments."""
         self.lagrangian = torch.zeros((), dtype=torch.float64, device=self.q.device)
@@ -129,7 +129,7 @@ class ConstrainedBackprop(ConstraintScore):
     @torch.no_grad()
     def before_step(self, loss: Tensor) -> None:
         if self._grids_move:
-            self._grids = grids_of(self.blocks)
+            self._grids = agreed_grids(self.blocks)
         terms = [loss.detach().float().view(1)]
         for block, grid, state in zip(self.blocks, self._grids, self.multipliers, strict=True):
             gradients, levels = block.gradients(), str(block.format.levels)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bittrue.errors import InputError, unknown
 from bittrue.graph.model import QuantizedModel
-from bittrue.methods.blocks import Block, blocks_of, grids_of
+from bittrue.methods.blocks import Block, agreed_grids, blocks_of
 from bittrue.methods.settings import MethodSettings, Remedy
 from bittrue.methods.shared import copy_into
 from bittrue.numerics.compiled import kernel
@@ -84,7 +84,7 @@ class Oscillations(Method):
         self._channel_shares = [_channel_shares(block) for block in self.blocks]
         self.states = []
         """For each block: code, last move, reversals a step, mean code, and whether frozen."""
-        for block, grid in zip(self.blocks, grids_of(self.blocks), strict=True):
+        for block, grid in zip(self.blocks, agreed_grids(self.blocks), strict=True):
             codes = _codes(block.weights(), grid, block.format.rounding)
             zeros = [torch.zeros_like(codes) for _ in range(2)]
             self.states.append([codes, *zeros, codes.clone(), zeros[0].bool()])
@@ -97,7 +97,7 @@ class Oscillations(Method):
     def before_step(self, loss: Tensor) -> None:
         if self.remedy != "dampen":
             return
-        grids = grids_of(self.blocks)
+        grids = agreed_grids(self.blocks)
         for block, grid, shares in zip(self.blocks, grids, self._channel_shares, strict=True):
             gradients, strength = block.gradients(), shares * (self.settings.dampening * self._ramp)
             _dampen(gradients, block.weights(), grid, block.format.rounding, strength)
@@ -108,7 +108,9 @@ class Oscillations(Method):
         self._step = step
         if self.remedy == "freeze":
             self._threshold.fill_(self.settings.flip_threshold * (10 - 9 * self._ramp))
-        for block, grid, state in zip(self.blocks, grids_of(self.blocks), self.states, strict=True):
+        for block, grid, state in zip(
+            self.blocks, agreed_grids(self.blocks), self.states, strict=True
+        ):
             weights = block.weights()
             _track(weights, grid, block.format.rounding, self._threshold, *state)
             if self.remedy == "freeze":

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import timm
 import torch
 from nets import Residual, calibrated, conv_bn, images, train_steps
 from operator_nets import OPERATORS, around, corrupt
@@ -134,6 +135,14 @@ def test_qonnx_executes_only_the_levels_and_keeps_finns_rules(bits, levels, tmp_
         if each.op_type == "Quant":
             signed = onnx.helper.get_node_attr_value(each, "signed")
             assert (producers.get(each.input[0]) == "Relu") == (not signed)
+
+
+@pytest.mark.parametrize("target", ["openvino", "qnn", "executorch", "qonnx", "tidl-pow2"])
+def test_a_vision_transformer(target, tmp_path):
+    torch.manual_seed(0)
+    model, x = timm.create_model("test_vit", img_size=32, depth=1, num_classes=5), images(4, 32)
+    result = verified(calibrated(model, x, target=target), x[:2], tmp_path)
+    assert result.integer_ops >= 6 and result.float_ops
 
 
 def test_a_model_that_the_htp_cannot_compile_is_refused_before_calibration():

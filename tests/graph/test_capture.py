@@ -163,3 +163,13 @@ def test_images_of_another_shape_or_type_are_refused():
     for wrong in (images(size=20), images().to(torch.uint8)):
         with pytest.raises(bittrue.InputError, match="normalised float images of shape"):
             q(wrong)
+
+
+def test_a_constant_that_a_private_operator_computes_is_folded(tmp_path):
+    def forward(net, x):
+        return net.conv(x) + F.interpolate(net.position, 16, mode="bicubic", antialias=True)
+
+    net = Net(forward, conv=nn.Conv2d(3, 2, 1), position=nn.Parameter(torch.randn(1, 2, 20, 20)))
+    q = calibrated(net)
+    torch.testing.assert_close(q.float_copy()(images()), net(images()))
+    assert bittrue.verify(q, exported(q, tmp_path), [images()]).ok

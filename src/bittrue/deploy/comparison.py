@@ -94,6 +94,7 @@ class LayerComparison:
         misrounded = gaps > 0
         if gaps.any() and not isinstance(layer.op, Move):
             misrounded &= ~self._may_round_to(codes, layer, inputs, ours.grid)
+            misrounded &= misrounded.float().mean() > self.runtime.strays
         self.results[layer.name].add(gaps, misrounded)
         return Coded(codes.round().clamp(ours.grid.low, ours.grid.high), ours.grid)
 

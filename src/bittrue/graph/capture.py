@@ -16,7 +16,7 @@ from bittrue.graph.norms import StandaloneNorm, make_norm
 from bittrue.graph.operators import OPERATORS
 from bittrue.graph.operators.arithmetic import GlobalPool
 from bittrue.graph.operators.base import Call, Operator, Shape
-from bittrue.graph.operators.foreign import Foreign, describe
+from bittrue.graph.operators.foreign import Foreign, describe, is_pure
 from bittrue.graph.operators.moves import Dropout, Move, Reshape, Slice
 from bittrue.graph.operators.pointwise import Identity
 from bittrue.graph.operators.weighted import BatchNorm, Linear, Product, Stored
@@ -92,6 +92,10 @@ def _source(node: fx.Node) -> tuple[fx.Node, int | None]:
     return node, None
 
 
+class _LocatedError(InputError):
+    """It already names the line of the model that caused it."""
+
+
 class _Builder:
     def __init__(self, program: ExportedProgram) -> None:
         self.layers: dict[str, Layer] = {}
@@ -135,10 +139,12 @@ class _Builder:
                 self.made[node] = (
                     self.constant(node) if node.op == "placeholder" else self.call(node)
                 )
+            except _LocatedError:
+                raise
             except InputError as error:
                 lines = (_source(node)[0].meta.get("stack_trace") or "").strip().splitlines()[-2:]
                 where = "".join(f"\n  {line.strip()}" for line in lines)
-                raise InputError(f"The model cannot be captured. {error}{where}") from None
+                raise _LocatedError(f"The model cannot be captured. {error}{where}") from None
         return self.made[node]
 
     def unique(self, name: str) -> str:
@@ -160,8 +166,9 @@ class _Builder:
 
     def constant(self, node: fx.Node) -> str:
         value = self.static[node]
-        origins = self.origins[id(value)]
-        layer = Constant(self.unique(origins[0][0]), Stored(), (), tuple(value.shape)).hold(value)
+        origins = self.origins.get(id(value), [])
+        name = self.unique(origins[0][0] if origins else node.name)
+        layer = Constant(name, Stored(), (), tuple(value.shape)).hold(value)
         self.origins[id(layer.value)] = origins
         self.layers[layer.name] = layer
         return layer.name
@@ -205,6 +212,10 @@ class _Builder:
                 and (made := self.known(node, op, call, tensors))
             ):
                 return made
+        if node not in self.dynamic and not is_pure(target.__name__):
+            # Such as a position embedding that is resampled: its result trains in its place.
+            self.parameter(node)
+            return self.constant(node)
         return self.foreign(node, target.__name__, call)
 
     def known(self, node: fx.Node, op: Operator, call: Call, tensors: list[fx.Node]) -> str | None:

@@ -41,6 +41,8 @@ class Runtime:
     """What a verification on it leaves untested."""
     hides_layers: ClassVar[bool] = False
     """Whether `opened_up` has to build another file, which is done only if it is needed."""
+    strays: ClassVar[float] = 0.0
+    """The share of a layer's codes that may be a step off though no boundary was near."""
     float_rounding: ClassVar[float] = 1e-4
     """Float kernels sum in different orders. This share of a tensor's largest value is a step."""
 

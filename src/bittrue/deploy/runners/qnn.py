@@ -27,6 +27,7 @@ def _registered() -> Any:
 
 class Htp(OnnxRuntime):
     extra = ("onnxruntime_qnn", "qnn")
+    strays = 0.01  # Its products now and then err by half a step.
     float_rounding = 2**-8  # It has no wider float than float16.
 
     def __init__(self, model: onnx.ModelProto) -> None:

@@ -32,7 +32,9 @@ class QonnxExecutor(OnnxFile):
 
     def __init__(self, model: onnx.ModelProto) -> None:
         super().__init__(model)
-        self.name, self.at_once = f"the executor of qonnx {version('qonnx')}", AT_ONCE
+        self.name = f"the executor of qonnx {version('qonnx')}"
+        # An Identity ends each translated float operator, which has the batch size built in.
+        self.at_once = 1 if any(n.op_type == "Identity" for n in model.graph.node) else AT_ONCE
         self._wrappers: dict[int, Any] = {}
 
     def reproduces(self, layer: Layer) -> bool:
@@ -40,14 +42,10 @@ class QonnxExecutor(OnnxFile):
 
     def _for_batch(self, count: int) -> Any:
         from qonnx.core.modelwrapper import ModelWrapper
-        from qonnx.transformation.infer_shapes import InferShapes
 
         if count not in self._wrappers:
             wrapper = ModelWrapper(self.model, make_deepcopy=True)
-            del wrapper.graph.value_info[:]
-            for end in (wrapper.graph.input[0], wrapper.graph.output[0]):
-                end.type.tensor_type.shape.dim[0].dim_value = count
-            self._wrappers[count] = wrapper.transform(InferShapes(), make_deepcopy=False)
+            self._wrappers[count] = wrapper if count == 1 else _resized(wrapper, count)
         return self._wrappers[count]
 
     def run(self, images: np.ndarray, names: tuple[str, ...]) -> list[np.ndarray]:
@@ -74,3 +72,12 @@ class QonnxExecutor(OnnxFile):
             if not (folded or kind in (*_QUANTIZERS, *PLUMBING, "Relu", "Clip")):
                 (integer if on_codes and kind in _INTEGER_KERNELS else floating)[kind] += 1
         return Census(integer, floating, integer["Conv"] + integer["Gemm"])
+
+
+def _resized(wrapper: Any, count: int) -> Any:
+    from qonnx.transformation.infer_shapes import InferShapes
+
+    del wrapper.graph.value_info[:]
+    for end in (wrapper.graph.input[0], wrapper.graph.output[0]):
+        end.type.tensor_type.shape.dim[0].dim_value = count
+    return wrapper.transform(InferShapes(), make_deepcopy=False)

@@ -1,5 +1,7 @@
 """Writes a model's layers as an ONNX graph. Subclasses say how quantization is spelled."""
 
+import copy
+
 import onnx
 from onnx import TensorProto, helper
 
@@ -90,6 +92,16 @@ class Writer:
             raise InputError(
                 f"The model cannot be written in opset {self.graph.opset}: {cause}"
             ) from None
-        # Compilers for fixed shapes want every tensor's size in the file.
-        static = self.q.target.static_batch
-        return onnx.shape_inference.infer_shapes(model, data_prop=True) if static else model
+        if self.q.target.static_batch:
+            _add_shapes(model)
+        return model
+
+
+def _add_shapes(model: onnx.ModelProto) -> None:
+    """Compilers for fixed shapes want every tensor's size in the file."""
+    standard = copy.deepcopy(model)
+    for node in standard.graph.node:
+        if node.domain:  # Our custom operators only round.
+            node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output))
+    inferred = onnx.shape_inference.infer_shapes(standard, data_prop=True)
+    model.graph.value_info.extend(inferred.graph.value_info)

@@ -36,6 +36,13 @@ def pure_operator(name: str) -> Any:
     raise InputError(f"aten.{name} is not a pure tensor operator.")
 
 
+def is_pure(name: str) -> bool:
+    try:
+        return pure_operator(name) is not None
+    except InputError:
+        return False
+
+
 def describe(value: Any) -> Any:
     """A constant argument in a form that JSON can hold."""
     if isinstance(value, torch.device):

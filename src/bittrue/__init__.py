@@ -11,6 +11,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 if TYPE_CHECKING:
+    from bittrue.calibration.analysis import analyze as analyze
     from bittrue.calibration.calibrate import calibrate as calibrate
     from bittrue.deploy.export import export as export
     from bittrue.deploy.verify import verify as verify
@@ -46,6 +47,7 @@ _HOMES = {
     "RangeTracking": "methods.tracking",
     "RunError": "errors",
     "Stepper": "methods.stepper",
+    "analyze": "calibration.analysis",
     "calibrate": "calibration.calibrate",
     "calibrate_biases": "methods.ti",
     "constrain_weights": "methods.ti",

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
+from bittrue.calibration.budget import MixedPrecision
 from bittrue.cli.parser import Command, Group
 from bittrue.data.settings import DataSettings
 from bittrue.deploy.settings import ExportSettings
 from bittrue.graph.scheme import Scheme
+from bittrue.models.settings import ModelSettings
 from bittrue.options import explanations
 from bittrue.pipeline.config import RunSettings, groups, named_recipes
-from bittrue.pipeline.requests import Exporting, Packing, Predicting, Scoring
-from bittrue.training.settings import Hardware
+from bittrue.pipeline.requests import Exporting, Packing, Predicting, Reporting, Scoring
+from bittrue.training.settings import Hardware, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,7 @@ WITHOUT_TRAINING = {
     "training": ("batch_size", "epoch_size_val", "seed"),
     "methods": ("level_scale", "weight_constraint", "bias_calibration", "track_ranges"),
     "hardware": DEVICES,
+    "teaching": None,
     "float_stage": None,
     "saving": None,
     "logging": None,
@@ -108,6 +111,26 @@ COMMANDS = {
             "data": "Images to compare on.",
         },
         groups=[Group(title="scoring", settings=Scoring, only=("batch_size",)), LOADING],
+    ),
+    "analyze": Command(
+        summary="Each layer's sensitivity, and the bit widths that fit a budget",
+        example="bittrue analyze photos -a timm/resnet18.a1_in1k --budget 3",
+        arguments={"data": f"{DATA} Labels are not used."},
+        groups=[
+            Group(title="analysis", settings=MixedPrecision, only=("budget", "analysis_images")),
+            Group(title="run", settings=RunSettings, only=("out", "from")),
+            Group(title="model", settings=ModelSettings),
+            Group(title="quantization", settings=Scheme),
+            Group(title="sample", settings=Recipe, only=("seed",)),
+            LOADING,
+            Group(title="hardware", settings=Hardware, only=("accelerator",)),
+        ],
+    ),
+    "report": Command(
+        summary="One page for a run, or for several side by side",
+        example="bittrue report runs/photos-w8a8 runs/photos-w4a8",
+        arguments={"run+": "Run folders."},
+        groups=[Group(title="page", settings=Reporting)],
     ),
     "pack": Command(
         summary="Write a resized copy of a data set that loads fast",

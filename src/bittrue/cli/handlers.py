@@ -12,7 +12,8 @@ from bittrue.errors import InputError
 from bittrue.graph.scheme import Bits, Scheme
 from bittrue.options import build
 from bittrue.pipeline.config import Config, read_recipe, resumed
-from bittrue.pipeline.requests import Exporting, Packing, Predicting, Scoring
+from bittrue.pipeline.requests import Exporting, Packing, Predicting, Reporting, Scoring
+from bittrue.report.units import size
 from bittrue.training.settings import Hardware
 
 Given = dict[str, Any]
@@ -37,8 +38,8 @@ def train(given: Given, may_train: bool = True) -> Answer | None:
     result = run(settings, may_train=may_train, resume=bool(folder))
     if result is None:
         return None
-    text = tables.run_table(result.summary, str(result.verification))
-    return Answer(result.summary, text, result.verification.ok)
+    text = tables.run_table(result.summary, str(result.verification), result.has_report)
+    return Answer(result.summary, text, result.summary["verdict"]["ok"])
 
 
 def calibrate(given: Given) -> Answer | None:
@@ -74,7 +75,7 @@ def export(given: Given) -> Answer:
     from bittrue.pipeline.inference import export_saved
 
     files, verification = export_saved(given["checkpoint"], *settings)
-    lines = [f"Wrote {file} ({tables.size(file.stat().st_size)})." for file in files]
+    lines = [f"Wrote {file} ({size(file.stat().st_size)})." for file in files]
     lines += [str(verification), "Those images were noise; `bittrue verify` uses your own."]
     data = {"files": list(map(str, files)), "verify": verification.summary()}
     return Answer(data, "\n".join(lines), verification.ok)
@@ -90,6 +91,26 @@ def verify(given: Given) -> Answer:
     return Answer(verification.summary() | {"layers": layers}, text, verification.ok)
 
 
+def analyze(given: Given) -> Answer:
+    Config.of(given)
+    from bittrue.pipeline.analysis import analyze_data
+
+    analysis = analyze_data(given)
+    return Answer(analysis, tables.analysis_tables(analysis))
+
+
+def report(given: Given) -> Answer:
+    folders, chosen = given["run"], build(Reporting, given).out
+    from bittrue.report.pages import REPORT_FILE, write_report
+
+    usual = Path(folders[0], REPORT_FILE) if len(folders) == 1 else Path("comparison.html")
+    out = Path(chosen or usual).expanduser()
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out names the page, so it must end in .html: {chosen!r}.")
+    write_report(folders, out)
+    return Answer({"path": str(out)}, f"Wrote {out}.")
+
+
 def pack(given: Given) -> Answer:
     packing, loading = build(Packing, given), build(DataSettings, given)
     out = Path(packing.out or f"{Path(given['data']).absolute().stem}.pack").expanduser()
@@ -100,7 +121,7 @@ def pack(given: Given) -> Answer:
         done = packs.pack(
             given["data"], out, size=packing.size, workers=loading.workers, progress=progress
         )
-    lines = [f"Packed {done.images} images into {done.path} ({tables.size(done.bytes)})."]
+    lines = [f"Packed {done.images} images into {done.path} ({size(done.bytes)})."]
     lines += tables.damage(done.damaged)
     return Answer(vars(done) | {"path": str(done.path)}, "\n".join(lines))
 
@@ -113,5 +134,7 @@ HANDLERS: dict[str, Callable[[Given], Answer | None]] = {
     "predict": predict,
     "export": export,
     "verify": verify,
+    "analyze": analyze,
+    "report": report,
     "pack": pack,
 }

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-STAGES = ("start", "float", "calibrated", "trained", "deployed")
+from bittrue.report.runs import bits_label, stages_of
+from bittrue.report.units import operations, size
+
 SHOWN_NAMES = 5
+SHOWN_WIDTHS = (2, 3, 4, 8)
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -17,13 +20,13 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("   ".join(row).rstrip() for row in zip(*padded, strict=True))
 
 
-def size(count: int) -> str:
-    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
-
-
-def run_table(summary: dict[str, Any], verdict: str) -> str:
-    title = "{bits} for {target}, on {images} {split} images".format(**summary)
-    lines = ["", title, "", table(_stage_rows(summary)), "", verdict, *summary["notes"]]
+def run_table(summary: dict[str, Any], verification: str, has_report: bool) -> str:
+    title = bits_label(summary) + " for {target}, on {images} {split} images".format(**summary)
+    lines = ["", title, "", table(_stage_rows(summary)), "", verification]
+    lines.append(f"{summary['integer_share']:.1f}% of multiply-accumulates are on integer kernels.")
+    if wider := [f"{name} ({bits})" for name, bits in summary["widened"].items()]:
+        lines.append(f"These would have ruined the model, and got more bits: {', '.join(wider)}.")
+    lines += summary["notes"]
     lines += damage(summary["damaged"])
     if summary["verify"]["integer_ops"] and summary["float_layers"]:
         lines.append(f"In float: {_some(summary['float_layers'])}.")
@@ -32,8 +35,9 @@ def run_table(summary: dict[str, Any], verdict: str) -> str:
         lines.append(f"Ideal size {ideal}. Constraint-failure score {score:.3g}.")
     if not summary["finished"]:
         lines.append(f"Training is paused. Continue with: bittrue train --resume {summary['out']}")
-    lines.append(f"Wrote {', '.join(summary['deployed']['files'])} in {summary['out']}.")
-    return "\n".join(lines)
+    files = [*summary["deployed"]["files"], *["report.html"] * has_report]
+    lines.append(f"Wrote {', '.join(files)} in {summary['out']}.")
+    return "\n".join([*lines, "", summary["verdict"]["text"], *summary["verdict"]["advice"]])
 
 
 def _stage_rows(summary: dict[str, Any]) -> list[list[str]]:
@@ -49,13 +53,39 @@ def _stage_rows(summary: dict[str, Any]) -> list[list[str]]:
         ],
     }
     rows = [["", "top-1", "top-5", "same as float", "size", "latency", "speed", "mismatches"]]
-    # A float run's trained model is its float model.
-    repeated = "trained" if summary["bits"] == "float" and "float" in summary else None
-    for stage in STAGES:
-        if stage in summary and stage != repeated:
-            shares = [summary[stage].get(name) for name in ("top1", "top5", "agreement")]
-            cells = ["" if share is None else f"{share:.2f}" for share in shares]
-            rows.append([stage, *cells, *costs.get(stage, [""] * 4)])
+    for stage in stages_of(summary):
+        shares = [summary[stage].get(name) for name in ("top1", "top5", "agreement")]
+        cells = ["" if share is None else f"{share:.2f}" for share in shares]
+        rows.append([stage, *cells, *costs.get(stage, [""] * 4)])
+    return rows
+
+
+def analysis_tables(analysis: dict[str, Any]) -> str:
+    estimates = [each for each in (analysis["uniform"], analysis["mixed"]) if each]
+    totals = [("", "weights, packed", "as ONNX stores them", "bit operations", "damage")]
+    for each in estimates:
+        sizes = size(each["packed_bytes"]), size(each["stored_bytes"])
+        work = operations(each["bit_operations"])
+        totals.append((each["name"], sizes[0], sizes[1], work, f"{each['damage']:.3g}"))
+    recipe = ", and bits.yaml for --recipe," * bool(analysis["mixed"])
+    paragraphs = [
+        "Damage: the divergence from float's answers, in nats, if a layer's weights (w) or its "
+        "input (a) alone were rounded.",
+        table(_sensitivity_rows(analysis["layers"], estimates[-1]["bits"])),
+        table(totals),
+        "ONNX stores 3-bit weights in 4 bits, and 5 to 7 in 8.\n"
+        f"Wrote the plots in analysis.html{recipe} in {analysis['out']}.",
+    ]
+    return "\n\n".join(paragraphs)
+
+
+def _sensitivity_rows(layers: Sequence[dict[str, Any]], bits: dict[str, str]) -> list[list[str]]:
+    parts = {"w": "weight_damage", "a": "input_damage"}
+    columns = [(x, n) for x, key in parts.items() for n in layers[0][key] if n in SHOWN_WIDTHS]
+    rows = [["layer", "weights", *(f"{letter}{width}" for letter, width in columns), "bits"]]
+    for layer in layers:
+        damages = (f"{layer[parts[letter]][width]:.1e}" for letter, width in columns)
+        rows.append([layer["name"], str(layer["weights"]), *damages, bits[layer["name"]]])
     return rows
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_type_hints
 
 import yaml
 
+from bittrue.calibration.budget import MixedPrecision
 from bittrue.calibration.settings import CalibrationSettings
 from bittrue.data.settings import DataSettings
 from bittrue.deploy.settings import ExportSettings
@@ -23,7 +24,7 @@ CONFIG_FILE = "config.yaml"
 # What other trainers call the same settings.
 SYNONYMS = {"learning_rate": "lr", "weight_decay": "wd"}
 # Written as absolute paths, so that a run resumes and reruns from any folder.
-PATHS = ("data", "from", "classes", "arch", "pretrained", "target")
+PATHS = ("data", "from", "classes", "arch", "pretrained", "target", "teacher", "teacher_pretrained")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,12 +60,37 @@ class FloatStage:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Teaching:
+    teacher: str | None = None
+    """Distil from this model instead of the float one: anything that --arch takes, a bittrue
+    checkpoint or a run folder."""
+    teacher_pretrained: str | None = None
+    """The teacher's weights, a FILE or a URL, if it is an architecture."""
+
+    def __post_init__(self) -> None:
+        if self.teacher_pretrained and not self.teacher:
+            raise InputError("--teacher-pretrained needs --teacher, to name the architecture.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Acceptance:
+    max_drop: float | None = None
+    """Fail if the exported file loses more points of top-1 than this or, without labels, of
+    agreement with float. By default only a collapse fails."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self, "max_drop")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config:
     run: RunSettings
     model: ModelSettings
     quantization: Scheme
+    precision: MixedPrecision
     calibration: CalibrationSettings
     training: Recipe
+    teaching: Teaching
     methods: MethodSettings
     float_stage: FloatStage
     loading: DataSettings
@@ -72,6 +98,7 @@ class Config:
     saving: Saving
     logging: Logging
     export: ExportSettings
+    verdict: Acceptance
 
     @staticmethod
     def of(values: Mapping[str, Any]) -> "Config":
@@ -87,7 +114,7 @@ class Config:
     def to_yaml(self) -> str:
         values = self.flat()
         values |= {
-            name: _absolute(values[name], name in ("data", "from"))
+            name: _absolute(values[name], name in ("data", "from", "teacher"))
             for name in PATHS
             if values[name]
         }
@@ -141,7 +168,7 @@ def resumed(folder: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if not file.is_file():
         raise InputError(f"{folder!r} is not a run folder: it has no {CONFIG_FILE}.")
     saved = read_recipe(str(file)) | {"out": str(file.parent), "run_epochs": None}
-    free = names(Hardware, Saving, Logging, ExportSettings)
+    free = names(Hardware, Saving, Logging, ExportSettings, Acceptance)
     free |= {"data", "batch_size", "run_epochs", "workers", "cache_mb"}
     free -= {"no_checkpoints"}  # It would set the saved state aside and start over.
     before, after = Config.of(saved).flat(), Config.of({**saved, **given}).flat()

@@ -1,11 +1,13 @@
 """The demo's model. It is plain PyTorch, and is loaded as a user's own file would be."""
 
+from collections import OrderedDict
+
 from torch import Tensor, nn
 
 
 def block(width_in: int, width: int, stride: int = 1) -> nn.Module:
     convolution = nn.Conv2d(width_in, width, 3, stride, padding=1, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(width), nn.ReLU())
+    return nn.Sequential(OrderedDict(conv=convolution, norm=nn.BatchNorm2d(width), relu=nn.ReLU()))
 
 
 class Residual(nn.Module):
@@ -18,12 +20,13 @@ class Residual(nn.Module):
 
 
 def digit_net() -> nn.Module:
-    return nn.Sequential(
-        block(3, 16),
-        block(16, 32, stride=2),
-        block(32, 64, stride=2),
-        Residual(64),
-        nn.AdaptiveAvgPool2d(1),
-        nn.Flatten(),
-        nn.Linear(64, 10),
+    layers = OrderedDict(
+        stem=block(3, 16),
+        down1=block(16, 32, stride=2),
+        down2=block(32, 64, stride=2),
+        residual=Residual(64),
+        pool=nn.AdaptiveAvgPool2d(1),
+        flatten=nn.Flatten(),
+        head=nn.Linear(64, 10),
     )
+    return nn.Sequential(layers)

@@ -27,14 +27,18 @@ def require_free(out: str | None) -> None:
 def claim(config: Config) -> Path:
     """Makes the folder of a new run, and writes its settings there."""
     require_free(config.run.out)
-    if config.run.out:
-        path = Path(config.run.out).expanduser()
-    else:
-        data = re.sub(r"[^\w-]+", "-", Path(str(config.run.data)).absolute().stem)
-        path = new_folder(f"{data}-{config.quantization.bits}")
+    path = folder_for(config, "mixed" if config.precision.budget else config.quantization.bits)
     with atomic(path / CONFIG_FILE) as scratch:
         scratch.write_text(config.to_yaml(), encoding="utf-8")
     return path
+
+
+def folder_for(config: Config, kind: str) -> Path:
+    """The one that the user named, or else a new one, called after the data and `kind`."""
+    if config.run.out:
+        return Path(config.run.out).expanduser()
+    data = re.sub(r"[^\w-]+", "-", Path(str(config.run.data)).absolute().stem)
+    return new_folder(f"{data}-{kind}")
 
 
 def new_folder(name: str) -> Path:

@@ -1,16 +1,16 @@
 """What the stages of a run share: loaders, scoring and the loop, set up for this process."""
 
-from collections.abc import Iterable, Sequence
-from itertools import chain
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
+import numpy as np
 from torch import nn
 
 from bittrue.data.loader import Loader
 from bittrue.data.splits import ImageSet
 from bittrue.pipeline.config import Config
 from bittrue.pipeline.folder import RunFolder
-from bittrue.pipeline.start import Start
+from bittrue.pipeline.start import Start, is_synthetic
 from bittrue.training.checkpoints import Checkpoints, ModelWriter
 from bittrue.training.cluster import Cluster
 from bittrue.training.display import Display
@@ -24,6 +24,7 @@ from bittrue.training.validation import Validation
 
 # Loading is called the bottleneck when training spends more than this share waiting for it.
 WAITING_SHARE = 0.25
+T = TypeVar("T")
 
 
 class Job:
@@ -38,6 +39,8 @@ class Job:
         self.split = next(name for name in ("test", "val", "train") if splits[name])
         """The split that the summary's scores are of."""
         self.scored_images = self._fixed_subset(splits[self.split])
+        self.scored_order: list[np.ndarray] = []
+        """Which of them were in each batch that `all_scored_batches` has yielded."""
         self.scoring = Validation(self.loader(self.scored_images), cluster, self.display)
         self.validation: Validation | None = None
         """Chooses the best epoch. It is `scoring` itself unless there is a test split."""
@@ -66,11 +69,12 @@ class Job:
         }
         return Loader(images, self.start.preprocessing, **(arguments | overrides))
 
-    def sample(self, count: int, label: str) -> Iterable[Batch]:
-        """This process's share of a fixed choice of training images, without augmentation."""
+    def sample(self, count: int, label: str, whole: bool = False) -> Iterable[Batch]:
+        """A fixed choice of training images, unaugmented: this process's share, unless `whole`."""
         splits = self.start.splits
         images = splits.train or splits.val or self.scored_images
-        loader = self.loader(images.subset(count, self.config.training.seed))
+        share = {"rank": 0, "world_size": 1} if whole else {}
+        loader = self.loader(images.subset(count, self.config.training.seed), **share)
         return self.display.track(loader, label, len(loader))
 
     def all_scored_batches(self, label: str) -> Iterable[Batch]:
@@ -78,7 +82,23 @@ class Job:
         others = range(1, self.cluster.world_size)
         loaders: list[Any] = [self.scoring.batches]
         loaders += [self.loader(self.scored_images, rank=rank) for rank in others]
-        return self.display.track(chain(*loaders), label, sum(map(len, loaders)))
+
+        def batches() -> Iterator[Batch]:
+            for loader in loaders:
+                for batch in loader:
+                    self.scored_order.append(loader.indices)
+                    yield batch
+
+        return self.display.track(batches(), label, sum(map(len, loaders)))
+
+    def agreed(self, value: T) -> T:
+        """The main process's value: processors round differently, and all must decide alike."""
+        return self.cluster.gather(value)[0]
+
+    @property
+    def has_accuracy(self) -> bool:
+        """Made-up images and untrained weights have none to lose."""
+        return not is_synthetic(self.config) and (self.start.trained or "float" in self.outcomes)
 
     @property
     def feed(self) -> Feed:

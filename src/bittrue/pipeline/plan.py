@@ -9,6 +9,8 @@ from bittrue.training.defaults import with_defaults
 from bittrue.training.feeds import total_batch
 from bittrue.training.settings import Recipe
 
+TEACHERS_SHARE = 0.5
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -38,6 +40,11 @@ def check_start(config: Config, start: Start, may_train: bool) -> None:
             f"{config.model.arch} has no trained weights. Give them with --pretrained FILE, or "
             "say --pretrained none to quantize random ones."
         )
+    has_no_float = config.training.training_only or (
+        not is_float and not start.trained and quantizes_from_scratch(config)
+    )
+    if config.verdict.max_drop is not None and has_no_float:
+        raise InputError("--max-drop needs a float score to compare with, and this run has none.")
     if is_float and config.float_stage != FloatStage():
         raise InputError("With --bits float there is one stage: use --epochs and --lr.")
     if is_float and config.training.distillation:
@@ -61,7 +68,9 @@ def make_plan(config: Config, start: Start, world_size: int) -> Plan:
     if start.bits is None and recipe.freeze_norms is None:
         recipe = replace(recipe, freeze_norms=start.trained and start.has_few_images)
     from_scratch = not start.trained and (start.bits is None or quantizes_from_scratch(config))
-    if from_scratch and recipe.distillation:
+    if config.teaching.teacher and recipe.distillation is None and start.bits:
+        recipe = replace(recipe, distillation=TEACHERS_SHARE)
+    if from_scratch and recipe.distillation and not config.teaching.teacher:
         raise InputError("An untrained float model has nothing to teach: leave distillation unset.")
     float_recipe = None if from_scratch else _float_recipe(config.float_stage, recipe, start)
     config = replace(

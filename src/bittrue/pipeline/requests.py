@@ -34,6 +34,12 @@ class Exporting:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Reporting:
+    out: str | None = None
+    """The page. By default report.html in the run's folder, or comparison.html in this one."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Packing:
     out: str | None = None
     """The new file. By default the data's name with .pack, in this folder."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from bittrue.calibration.costs import integer_share
 from bittrue.deploy.export import check_deployable, export, file_name
 from bittrue.deploy.latency import latency
 from bittrue.deploy.verify import Verification, verify
@@ -20,8 +21,12 @@ from bittrue.pipeline.folder import RunFolder, claim, require_free
 from bittrue.pipeline.job import Job
 from bittrue.pipeline.methods import check_methods
 from bittrue.pipeline.plan import check_start, make_plan
+from bittrue.pipeline.precision import settle_budget, widened
+from bittrue.pipeline.reporting import report_run
 from bittrue.pipeline.stages import Stages
 from bittrue.pipeline.start import open_start
+from bittrue.pipeline.teacher import open_teacher
+from bittrue.pipeline.verdict import judge
 from bittrue.training.cluster import Cluster
 from bittrue.training.history import check_tensorboard
 from bittrue.training.scores import Score, Scorer
@@ -35,6 +40,7 @@ class Result:
     summary: dict[str, Any]
     """As in `summary.json`."""
     verification: Verification
+    has_report: bool
 
 
 def run(
@@ -53,13 +59,15 @@ def run(
     prepared = start.saved or start.prepare(start.module, start.scheme)
     check_deployable(prepared, config.export)
     check_methods(config.methods, prepared)
+    settle_budget(config, start, prepared)
+    teacher = open_teacher(config, start)
 
     cluster = Cluster(config.hardware)
     plan = make_plan(config, start, cluster.world_size)
     folder = _open_folder(plan.config, cluster, resume)
     job = Job(plan.config, start, cluster, folder)
     job.display.say(_opening(job))
-    stages = Stages(job, plan)
+    stages = Stages(job, plan, teacher)
     try:
         with cluster.running():
             q = stages.run(prepared)
@@ -74,18 +82,29 @@ def run(
         if not cluster.is_main:
             return None  # A failing exit would have the main process killed while it saves.
         raise Interrupted(f"{stop} Continue with: bittrue train --resume {folder.path}") from None
-    if not cluster.is_main:
-        return None
+    return _finish(job, q, stages.scores, damaged, resume, began) if cluster.is_main else None
 
-    folder.save(q, "best")
-    verification, deployed = _deploy(job, q, stages.scores)
-    summary = _summary(job, q, stages.scores, resume)
+
+def _finish(
+    job: Job,
+    q: QuantizedModel,
+    scores: dict[str, Score],
+    damaged: dict[str, str],
+    resume: bool,
+    began: float,
+) -> Result:
+    """What the main process does alone."""
+    job.folder.save(q, "best")
+    verification, deployed = _deploy(job, q, scores)
+    summary = _summary(job, q, scores, resume)
     summary["deployed"] |= deployed
     summary["verify"] = verification.summary()
+    summary["verdict"] = judge(job, q, summary)
     summary["damaged"] = damaged | job.damaged()
     summary["seconds"] = round(perf_counter() - began, 1)
-    folder.write_summary(summary)
-    return Result(summary, verification)
+    job.folder.write_summary(summary)
+    has_report = report_run(job, q, scores["deployed"], deployed["files"][0])
+    return Result(summary, verification, has_report)
 
 
 def _open_folder(config: Config, cluster: Cluster, resume: bool) -> RunFolder:
@@ -133,12 +152,16 @@ def _summary(job: Job, q: QuantizedModel, scores: dict[str, Score], resume: bool
         "out": str(job.folder.path),
         "target": q.scheme.target,
         "bits": q.scheme.bits,
+        "budget": job.config.precision.budget,
+        "layer_bits": q.scheme.layer_bits,
+        "widened": widened(job, q),
         "classes": job.start.outputs,
         "split": job.split,
         "images": scores["deployed"].images,
         **{stage: score.figures() for stage, score in scores.items()},
         "finished": all(outcome.finished for outcome in job.outcomes.values()),
         "float_layers": q.float_operators(),
+        "integer_share": integer_share(q),
         "notes": [*job.notes, *q.notes],
     }
     if job.outcomes and "trained" in summary:

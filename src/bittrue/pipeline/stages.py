@@ -1,18 +1,18 @@
 """The stages that lead from the starting model to the one that gets exported."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from torch import nn
 
-from bittrue.calibration.calibrate import calibrate
 from bittrue.graph.checkpoint import load
 from bittrue.graph.model import QuantizedModel
 from bittrue.graph.scheme import Scheme
 from bittrue.pipeline.classes import require_better_than_chance
 from bittrue.pipeline.head import fit_head, images_for_head
 from bittrue.pipeline.job import Job
-from bittrue.pipeline.methods import note_early_choice, plug_ins, refine_start
+from bittrue.pipeline.methods import note_early_choice, plug_ins
 from bittrue.pipeline.plan import Plan
+from bittrue.pipeline.precision import calibrated
 from bittrue.pipeline.start import is_synthetic
 from bittrue.training.display import describe
 from bittrue.training.distillation import Distillation
@@ -26,10 +26,11 @@ TEACHER_SLACK = 1.0
 class Stages:
     """Fills `scores`, which are all of the scored split, as it goes."""
 
-    def __init__(self, job: Job, plan: Plan) -> None:
+    def __init__(self, job: Job, plan: Plan, teacher: nn.Module | None) -> None:
         self.job, self.plan, self.start = job, plan, job.start
         self.recipe = plan.config.training
         self.module = job.cluster.place(job.start.module)
+        self.teacher = teacher and job.cluster.place(teacher)
         self.scores: dict[str, Score] = {}
 
     def run(self, prepared: QuantizedModel) -> QuantizedModel:
@@ -103,7 +104,7 @@ class Stages:
             require_better_than_chance(score, self.start.outputs)
 
     def _calibrate(self, q: QuantizedModel) -> QuantizedModel:
-        job, settings = self.job, self.plan.config.calibration
+        job = self.job
         if job.cluster.sees(job.folder.calibrated):
             return job.cluster.place(load(job.folder.calibrated))
         if self.plan.float_recipe or self.start.new_head:
@@ -111,28 +112,28 @@ class Stages:
             job.folder.save(self.start.prepare(q, FLOAT), "float")
         job.cluster.place(q)
         if q is not self.start.saved:
-            calibrate(q, job.sample(settings.calibration_images, "calibrating"), **asdict(settings))
-            refine_start(job, q)
+            q = calibrated(job, q, self.module)
         job.folder.save(q, job.folder.calibrated.stem)
         return q
 
     def _train_quantized(self, q: QuantizedModel) -> None:
         job, recipe, methods = self.job, self.recipe, []
-        if recipe.distillation and self._float_can_teach():
-            methods.append(Distillation(self.module, recipe.distillation, recipe.temperature))
-        calibrated = self.scores.get("calibrated")
+        if recipe.distillation and (self.teacher or self._float_can_teach()):
+            teacher = self.teacher or self.module
+            methods.append(Distillation(teacher, recipe.distillation, recipe.temperature))
+        at_start = self.scores.get("calibrated")
         outcome = job.train(
             "quantized",
             q,
             recipe,
-            start=self._if_same_images(calibrated),
+            start=self._if_same_images(at_start),
             methods=[*methods, *plug_ins(job.config.methods, q)],
             write_model=job.folder.save_progress,
         )
         note_early_choice(job, q, outcome)
         if outcome.best_epoch == 0:
             job.note("No epoch beat the calibrated start, so that is the model that is kept.")
-        if known := calibrated if outcome.best_epoch == 0 else self._if_same_images(outcome.best):
+        if known := at_start if outcome.best_epoch == 0 else self._if_same_images(outcome.best):
             self.scores["trained"] = known
 
     def _float_can_teach(self) -> bool:

@@ -40,11 +40,15 @@ class Start:
     splits: Splits
     saved: QuantizedModel | None = None
     """The model to go on from, if it has its ranges already."""
+    budget_bits: str = "float"
+    """The uniform bits that a budget comes to, if there is one."""
 
     @property
     def bits(self) -> int | None:
         """The narrowest width that is asked for. None for a float run."""
-        asked = map(Bits.parse, (self.scheme.bits, *self.scheme.layer_bits.values()))
+        asked = map(
+            Bits.parse, (self.scheme.bits, self.budget_bits, *self.scheme.layer_bits.values())
+        )
         return narrowest_bits(*(n for bits in asked for n in (bits.weights, bits.activations)))
 
     @property
@@ -66,11 +70,13 @@ class Start:
         return q
 
 
-def open_start(config: Config, given: Collection[str]) -> Start:
+def open_start(config: Config, given: Collection[str], labels: bool = True) -> Start:
     """`given` are the names of the settings that the user chose."""
     if not config.run.from_:
         check_scheme(config.quantization)
     splits = open_data(str(config.run.data), seed=config.training.seed, settings=config.loading)
+    if not labels:
+        splits = Splits(*(each and replace(each, classes=[]) for each in vars(splits).values()))
     listed = read_classes(config.run.classes) if config.run.classes else None
     if config.run.from_:
         start = _from_checkpoint(config, given, splits, listed)
@@ -83,6 +89,14 @@ def open_start(config: Config, given: Collection[str]) -> Start:
         start.splits = Splits(*labelled)
     if start.bits and not start.saved and not start.scheme.bn_fold:
         start.scheme = _with_fold_for_data(start, config)
+    return start
+
+
+def open_unlabelled(config: Config, given: Collection[str]) -> Start:
+    """The model as it is, whatever classes the images have."""
+    start = open_start(config, given, labels=False)
+    if start.new_head or not (start.trained or quantizes_from_scratch(config)):
+        raise InputError(f"{config.model.arch} has no trained weights: give --pretrained FILE.")
     return start
 
 
@@ -99,7 +113,7 @@ def _from_architecture(config: Config, splits: Splits, listed: list[str] | None)
     model = build_model(config.model, seed=config.training.seed)
     if is_synthetic(config):
         splits = _synthetic_splits(splits, model.outputs)
-    found = _any_of(splits).classes
+    found = any_of(splits).classes
     classes, is_kept = choose_classes(
         model, found, listed=listed, head=config.run.head, outputs=config.model.num_classes
     )
@@ -128,15 +142,18 @@ def _from_checkpoint(
         raise InputError("--from keeps the saved head. For a new one, use --arch and --pretrained.")
     q = load(checkpoint_path(str(config.run.from_)))
     asked = {name: value for name, value in vars(config.quantization).items() if name in given}
-    scheme = replace(q.scheme, **asked)
-    is_unchanged = scheme == q.scheme
+    scheme, has_budget = replace(q.scheme, **asked), config.precision.budget is not None
+    if has_budget or (scheme.bits, scheme.target) != (q.scheme.bits, q.scheme.target):
+        # The saved patterns were chosen for the saved bits, and would override the new ones.
+        scheme = replace(scheme, layer_bits=config.quantization.layer_bits)
+    is_unchanged = scheme == q.scheme and not has_budget
     if not is_unchanged and "bn_fold" not in given:
         scheme = replace(scheme, bn_fold=None)
     _, outputs = shapes_of(q)
     if is_synthetic(config):
         splits, listed = _synthetic_splits(splits, outputs), None
     own = None if is_synthetic(config) else q.classes
-    classes = name_outputs(outputs, listed or own, _any_of(splits).classes)
+    classes = name_outputs(outputs, listed or own, any_of(splits).classes)
     q.classes, q.preprocessing = classes, preprocessing_of(q)
     return Start(
         module=prepare(q, _example(q.preprocessing), bits="float"),
@@ -165,7 +182,7 @@ def _synthetic_splits(splits: Splits, classes: int) -> Splits:
     return Splits(synthetic(classes, train), synthetic(classes, val, seed=1), None)
 
 
-def _any_of(splits: Splits) -> ImageSet:
+def any_of(splits: Splits) -> ImageSet:
     return next(images for images in vars(splits).values() if images)
 
 

@@ -1,0 +1,1 @@
+from pipeline.scenes import scene  # noqa: F401

@@ -116,6 +116,15 @@ def test_analyze_needs_no_labels_and_chooses_what_a_run_does(scene, tmp_path):
     assert bittrue.load(tmp_path / "w7/best.safetensors").weight_bits == 7
 
 
+def test_a_budget_quantizes_a_float_checkpoint(scene, tmp_path):
+    answer("calibrate", scene.photos, "--from", scene.float_run, "--budget", 4, "-o", tmp_path)
+    q = bittrue.load(tmp_path / "best.safetensors")
+    first, middle, last = layers = q.weighted_layers()
+    used = sum(each.weight.numel() * each.weight_quantizer.format.bits for each in layers)
+    assert used <= 8 * (first.weight.numel() + last.weight.numel()) + 4 * middle.weight.numel()
+    assert q.activation_bits == 8
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

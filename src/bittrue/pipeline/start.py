@@ -143,6 +143,8 @@ def _from_checkpoint(
     q = load(checkpoint_path(str(config.run.from_)))
     asked = {name: value for name, value in vars(config.quantization).items() if name in given}
     scheme, has_budget = replace(q.scheme, **asked), config.precision.budget is not None
+    if has_budget and scheme.bits == "float":
+        scheme = replace(scheme, bits=config.quantization.bits)
     if has_budget or (scheme.bits, scheme.target) != (q.scheme.bits, q.scheme.target):
         # The saved patterns were chosen for the saved bits, and would override the new ones.
         scheme = replace(scheme, layer_bits=config.quantization.layer_bits)

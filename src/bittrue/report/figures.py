@@ -15,8 +15,8 @@ TITLES = {
     "agreement": "Same answer as float, %",
     "lr": "Learning rate",
     "constraint_failure": "Constraint-failure score",
-    "oscillating": "Oscillating weights",
-    "frozen": "Frozen weights",
+    "oscillating": "Oscillating weights, %",
+    "frozen": "Frozen weights, %",
 }
 # Every other figure in the log gets a chart, whatever method wrote it.
 UNDRAWN = (*PLACE, "images", "top5", "images_per_s", "compute_images_per_s")

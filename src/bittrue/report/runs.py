@@ -29,7 +29,7 @@ def interval(percent: float, images: int) -> tuple[float, float]:
 
 
 def bits_label(summary: dict[str, Any]) -> str:
-    return f"mixed bits (budget {summary['budget']})" if summary.get("budget") else summary["bits"]
+    return f"budget {summary['budget']}" if summary.get("budget") else summary["bits"]
 
 
 def stages_of(summary: dict[str, Any]) -> list[str]:

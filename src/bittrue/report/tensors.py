@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bittrue.calibration.costs import multiply_accumulates
-from bittrue.graph.layer import Layer
+from bittrue.graph.layer import Layer, real
 from bittrue.graph.model import QuantizedModel, evaluating
 from bittrue.graph.operators.moves import Move
 from bittrue.graph.weighted import Weighted
@@ -20,10 +20,13 @@ MOST_LEVELS_DRAWN = 32
 NOISELESS_DB = 99.0
 # The pass stays within this many multiply-accumulates, so that large models get fewer images.
 WORK, MOST_IMAGES = 2e10, 32
+# Handling a value takes about as long as this many of them.
+WORK_PER_VALUE = 100
 
 
 def images_to_inspect(q: QuantizedModel) -> int:
     each = sum(map(multiply_accumulates, q.weighted_layers()))
+    each += WORK_PER_VALUE * sum(abs(math.prod(layer.shape)) for layer in q.layers)
     return max(2, min(MOST_IMAGES, int(WORK / (each or 1))))
 
 
@@ -44,8 +47,7 @@ def inspect_layers(q: QuantizedModel, images: Tensor) -> list[dict[str, Any]]:
             "output": None,
         }
         rows.append(row)
-        values = layer.deployed(*inputs)
-        values = layer.clip(values) if layer.clip else values
+        values = _unrounded(layer, *inputs)
         if layer.quantizer is None:
             return values
         grid, flat = layer.quantizer.grid(), values.permute(values.dim_order()).flatten()
@@ -55,6 +57,14 @@ def inspect_layers(q: QuantizedModel, images: Tensor) -> list[dict[str, Any]]:
     with evaluating(q):
         q.walk(q.checked(images.to(q.device)), step)
     return rows
+
+
+def _unrounded(layer: Layer, *inputs: Tensor | Coded) -> Tensor:
+    if not isinstance(layer, Weighted):
+        # Not as deployed: matching a runtime's float functions bit for bit is slow.
+        return layer.in_float(*map(real, inputs))
+    values = layer.deployed(*inputs)
+    return layer.clip(values) if layer.clip else values
 
 
 def _weights(layer: Layer) -> dict[str, Any] | None:

@@ -153,6 +153,17 @@ def test_the_default_period_finishes_the_schedule_and_weights_reach_their_levels
     assert bittrue.constraint_failure(q) < bittrue.constraint_failure(plain) / 10
 
 
+def test_by_default_the_window_opens_the_run_and_ends_narrow():
+    q, layer = one_row([0.1, -0.3], "binary", 0.5)
+    cbp = bittrue.ConstrainedBackprop(q)
+    driver, divisors = stepper(q, [cbp], steps=80), []
+    for step in range(80):
+        layer.weight.grad = torch.zeros(1, 2)
+        driver.step(torch.tensor(-float(step)))  # It never stalls.
+        divisors.append(cbp.window.divisor)
+    assert (divisors.index(2), divisors[-1]) == (32 + 3 - 1, 80)
+
+
 def test_ideal_size():
     q, _ = one_row([0.1] * 100, "ternary", 0.5)
     assert ideal_bytes(q) == 20 + 4 + 4  # 100 log2(3) bits, a scale and a bias.

@@ -17,12 +17,14 @@ from bittrue.methods.shared import copy_into, mean_over_ranks
 from bittrue.numerics.compiled import kernel
 from bittrue.training.methods import Timeline
 
-PERIODS_IN_A_RUN = 16
+# By default the window stays open for this share of the run, and the rest has so many periods.
+# A late, strong pull costs less accuracy than an early, weak one.
+OPEN_SHARE, PERIODS_IN_A_RUN = 0.4, 16
 # The least that lets a stalled Lagrangian cut a period short: the first check only sets the mark.
 CHECKS_IN_A_PERIOD = 3
 DROP_AT = 20
 # The multipliers' default rate times the steps of the run: how far they move a weight in all.
-PULL = 0.2
+PULL = 2.0
 
 
 @kernel
@@ -56,7 +58,7 @@ class Window:
     divisor: int = 1
     updates: int = 0
     waited: int = 0
-    """Steps since the last update."""
+    """Steps since the last update. It is negative until the first period begins."""
     previous: float | None = None
     """The Lagrangian at the last check."""
 
@@ -102,10 +104,10 @@ class ConstrainedBackprop(ConstraintScore):
         self._grids_move = any(each.norm and not each.gain_scales_grid for each in self.layers)
 
     def begin(self, timeline: Timeline, step: int) -> None:
-        self.period, self.interval = self._pace(timeline)
+        idle, self.period, self.interval = self._pace(timeline)
         given = self.settings.lr_lambda
         self.lr_lambda = PULL / max(1, timeline.steps) if given is None else given
-        self.window, self._grids = Window(), agreed_grids(self.blocks)
+        self.window, self._grids = Window(waited=-idle), agreed_grids(self.blocks)
         self.multipliers = [[torch.zeros_like(b.weights()) for _ in range(3)] for b in self.blocks]
         """For each block: the multipliers, and Adam's two moments."""
         self.lagrangian = torch.zeros((), dtype=torch.float64, device=self.q.device)
@@ -114,13 +116,14 @@ class ConstrainedBackprop(ConstraintScore):
         self._limits = [max(1.0, _top_level(layer)) for layer in self.layers]
         self._update_multipliers()
 
-    def _pace(self, timeline: Timeline) -> tuple[int, int]:
-        """The most steps between updates, and the steps between checks of the Lagrangian."""
+    def _pace(self, timeline: Timeline) -> tuple[int, int, int]:
+        """Steps before the first period, in a period, and between checks of the Lagrangian."""
         epochs, steps = self.settings.period, self.settings.period_steps
         if epochs and not steps:
-            return epochs * timeline.steps_per_epoch, timeline.steps_per_epoch
-        steps = steps or max(1, timeline.steps // PERIODS_IN_A_RUN)
-        return steps, math.ceil(steps / CHECKS_IN_A_PERIOD)
+            return 0, epochs * timeline.steps_per_epoch, timeline.steps_per_epoch
+        idle = 0 if steps else int(OPEN_SHARE * timeline.steps)
+        steps = steps or max(1, (timeline.steps - idle) // PERIODS_IN_A_RUN)
+        return idle, steps, math.ceil(steps / CHECKS_IN_A_PERIOD)
 
     @property
     def rate_factor(self) -> float:
@@ -145,8 +148,10 @@ class ConstrainedBackprop(ConstraintScore):
         for layer, limit in zip(self.layers, self._limits, strict=True):
             layer.weight.clamp_(-limit, limit)
         self.window.waited += 1
-        if self.window.waited % self.interval == 0 or self.window.waited >= self.period:
-            # The only wait for the device: 48 times in a run, by default.
+        if self.window.waited <= 0:
+            self.lagrangian.zero_()
+        elif self.window.waited % self.interval == 0 or self.window.waited >= self.period:
+            # The only wait for the device: about 50 times in a run, by default.
             if self.window.shrinks(float(self.lagrangian), self.period):
                 self._update_multipliers()
             self.lagrangian.zero_()

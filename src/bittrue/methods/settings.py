@@ -20,7 +20,7 @@ class MethodSettings:
     period: int | None = None
     """The most epochs that cbp waits between updates of its multipliers."""
     period_steps: int | None = None
-    """The same in steps. By default a sixteenth of the run, so that the schedule finishes."""
+    """The same in steps. By default 16 periods fill the last 60% of the run."""
     rate_drop: float = 1.0
     """What cbp multiplies the learning rate by, once its window is a twentieth of a gap. The paper
     has 0.1, on a rate that is otherwise constant."""

@@ -103,10 +103,7 @@ def test_each_recipe_runs_on_its_own_architecture(scene, tmp_path, name):
     config, out = recipe(name), tmp_path / "run"
     flags = "--image-size 32 --head keep --num-classes 3 -b 4 --optimizer-batch-size 8 -p 1 "
     flags += "--epoch-size 16 --epoch-size-val 4 --run-epochs 1 --calibration-images 8 "
-    # Random weights, with batch norm over so few values, have exploding gradients.
-    flags += "--clip-grad 1 --no-checkpoints" + " --bias-calibration 2" * bool(
-        config.methods.bias_calibration
-    )
+    flags += "--no-checkpoints" + " --bias-calibration 2" * bool(config.methods.bias_calibration)
     start = [] if config.model.pretrained else trained_weights(config.model.arch, tmp_path / "w")
     summary = answer("train", scene.photos, "--recipe", name, *flags.split(), *start, "-o", out)
     steps = records(out, kind="step")

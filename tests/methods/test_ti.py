@@ -72,6 +72,12 @@ def test_bounds_are_a_plain_mean_from_the_second_batch_on():
     assert scales == [128 / 128, 1 / 128, 4 / 128, 8 / 128]
 
 
+def test_a_range_that_stands_in_for_a_relu6_stays_near_6():
+    q = for_ti()
+    step_on(q, stepper(q, [bittrue.RangeTracking(q)]), 1000 * images())
+    assert q.named_layers()["expand.0"].quantizer.grid().scale == 8 / 256
+
+
 def test_weight_ranges_follow_the_folded_weights():
     q = for_ti(per_channel_depthwise=True)
     layers = {layer.kind: layer for layer in q.weighted_layers()}

@@ -58,7 +58,8 @@ class _Observer:
             seen, blend = histogram_bounds(values), max(1 / max(batches, 1), SLOWEST_BLEND)
         else:
             seen, blend = torch.stack(values.aminmax()).float(), SLOWEST_BLEND
-        if clip := self.layers[turn].separate_clip:
+        # Where the range stands in for a ReLU6, it must not follow what that would cut off.
+        if clip := self.layers[turn].clip:
             seen = seen.clamp(clip.low, clip.high)
         bounds = self.bounds[turn]
         bounds.lerp_(torch.where(seen.isfinite(), seen, bounds), blend)

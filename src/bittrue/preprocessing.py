@@ -8,6 +8,9 @@ from bittrue.errors import InputError
 Interpolation = Literal["nearest", "bilinear", "bicubic"]
 ChannelOrder = Literal["rgb", "bgr"]
 
+SMALL_SIDE = 64
+"""Inputs up to this size get no centre crop, and are augmented by pad-and-crop."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:

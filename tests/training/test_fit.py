@@ -168,3 +168,13 @@ def test_mistakes_are_explained():
         fit(toy_model(), [])
     with pytest.raises(InputError, match="teacher"):
         fit(toy_model(), [images for images, _ in toy_batches()])
+
+
+@pytest.mark.parametrize(
+    ("saw_images", "later", "kept"), [(False, 94.3, 0), (True, 94.3, 1), (True, 93.0, 0)]
+)
+def test_a_start_that_saw_the_validation_images_must_lead_clearly(saw_images, later, kept):
+    best, model = Best(saw_images), torch.nn.Linear(1, 1)
+    for epoch, top1 in enumerate((94.5, later, later - 0.1)):
+        best.offer(model, Score(images=5000, top1=top1), epoch)
+    assert best.epoch == kept

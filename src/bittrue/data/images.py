@@ -72,6 +72,8 @@ class ImageSet:
     labels: NDArray[np.int64]
     """-1 throughout where `classes` is empty."""
     classes: list[str]
+    held_out: bool = False
+    """Whether these were set aside from the training images."""
 
     @classmethod
     def of(cls, store: Store, labels: ArrayLike = UNLABELLED, classes: Iterable[str] = ()) -> Self:

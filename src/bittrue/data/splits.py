@@ -1,7 +1,7 @@
 """Opening a data set as its training, validation and test images."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -57,4 +57,4 @@ def hold_out(images: ImageSet, fraction: float, seed: int) -> tuple[ImageSet, Im
         held[by_class[start : start + min(count - 1, max(1, round(fraction * count)))]] = True
     if fraction == 0 or not held.any():
         return images, None
-    return images.take(~held), images.take(held)
+    return images.take(~held), replace(images.take(held), held_out=True)

@@ -15,8 +15,6 @@ from bittrue.preprocessing import Interpolation, Preprocessing
 
 Picture = NDArray[np.uint8]
 
-SMALL_SIDE = 64
-"""Inputs up to this size are augmented by pad-and-crop, larger ones by random resized crops."""
 CROP_ATTEMPTS = 10
 CROP_DRAWS = 2 + 2 * CROP_ATTEMPTS
 """The random numbers that `random_box` uses."""

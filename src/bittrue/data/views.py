@@ -12,7 +12,7 @@ from bittrue.data.images import ImageSet
 from bittrue.data.settings import DataSettings
 from bittrue.data.transforms import Picture
 from bittrue.errors import InputError
-from bittrue.preprocessing import Preprocessing
+from bittrue.preprocessing import SMALL_SIDE, Preprocessing
 
 DRAWS = transforms.CROP_DRAWS + 1
 """Random numbers for each training image. The last decides the flip."""
@@ -38,7 +38,7 @@ class Views:
     ) -> None:
         self.images, self.preprocessing, self.train = images, preprocessing, train
         self.flips = train and settings.flip
-        self.random_crops = train and max(preprocessing.size) > transforms.SMALL_SIDE
+        self.random_crops = train and max(preprocessing.size) > SMALL_SIDE
         self._side = detail(preprocessing)
         # Each image has an equal share of the cache, so a large set leaves it empty.
         self._share = settings.cache_mb * 2**20 // max(len(images), 1)

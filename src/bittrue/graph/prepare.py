@@ -85,8 +85,9 @@ def prepare(
 
 
 def _bn_fold(scheme: Scheme) -> BnFold:
-    bits = Bits.parse(scheme.bits)
-    eight_or_more = bits.weights and min(bits.weights, bits.activations or 8) >= 8
+    asked = [Bits.parse(text) for text in (scheme.bits, *scheme.layer_bits.values())]
+    widths = [width for bits in asked for width in (bits.weights, bits.activations) if width]
+    eight_or_more = widths and min(widths) >= 8
     return scheme.bn_fold or ("static" if eight_or_more else "live")
 
 

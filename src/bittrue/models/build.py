@@ -6,7 +6,6 @@ from statistics import fmean
 import torch
 from torch import Tensor, nn
 
-from bittrue.data.transforms import SMALL_SIDE
 from bittrue.errors import InputError
 from bittrue.models.head import count_outputs, find_head
 from bittrue.models.head import replace_head as replace_head
@@ -16,7 +15,7 @@ from bittrue.models.imagenet import imagenet_wordnet_ids as imagenet_wordnet_ids
 from bittrue.models.settings import ModelSettings
 from bittrue.models.sources import create
 from bittrue.models.weights import initialise, load_weights, read_weights, unwrapped
-from bittrue.preprocessing import Preprocessing
+from bittrue.preprocessing import SMALL_SIDE, Preprocessing
 
 
 @dataclass(frozen=True)

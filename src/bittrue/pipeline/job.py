@@ -140,9 +140,19 @@ class Job:
             methods=methods,
             checkpoints=None if saving.no_checkpoints else checkpoints,
             print_freq=logging.print_freq,
+            start_saw_validation=self._start_saw_validation(),
         ).run(start)
         self._note_slow_loading(stage, outcome)
         return outcome
+
+    def _start_saw_validation(self) -> bool:
+        """Given weights were likely trained on all of train/, the held-out part included.
+
+        Where that part is also the final score, the higher score is kept all the same.
+        """
+        start, val = self.start, self.start.splits.val
+        given = start.trained and not start.new_head
+        return bool(given and val and val.held_out and self.split == "test")
 
     def damaged(self) -> dict[str, str]:
         """The unreadable images that this process has met."""

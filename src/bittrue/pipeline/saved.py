@@ -3,13 +3,12 @@
 import logging
 from pathlib import Path
 
-from bittrue.data.transforms import SMALL_SIDE
 from bittrue.deploy.runners.base import Runtime
 from bittrue.deploy.runtime import SUFFIXES, open_file
 from bittrue.errors import InputError
 from bittrue.graph.checkpoint import load
 from bittrue.graph.model import QuantizedModel
-from bittrue.preprocessing import Preprocessing
+from bittrue.preprocessing import SMALL_SIDE, Preprocessing
 
 log = logging.getLogger(__name__)
 

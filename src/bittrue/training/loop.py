@@ -56,6 +56,7 @@ class Trainer:
     methods: Sequence[Method] = ()
     checkpoints: Checkpoints | None = None
     print_freq: int = Logging.print_freq
+    start_saw_validation: bool = False
 
     def __post_init__(self) -> None:
         self.replica = self.cluster.replicate(self.cluster.place(self.model))
@@ -65,7 +66,7 @@ class Trainer:
         if self.recipe.ema:
             averaging = Averaging(self.model, self.recipe.ema)
             self.candidate, self.methods = averaging.model, [*self.methods, averaging]
-        self.best = Best()
+        self.best = Best(self.start_saw_validation)
         self.epochs = self.recipe.epochs or 0
         self.epoch = self.recipe.start_epoch  # Counts those that are done, as does `step`.
         self.step = self.epoch * self.feed.steps

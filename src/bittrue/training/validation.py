@@ -1,5 +1,6 @@
 """Scoring a model after each epoch, and remembering the best one."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -38,18 +39,27 @@ class Validation:
 class Best:
     """The best weights so far. Epoch 0 is the start."""
 
-    def __init__(self) -> None:
+    def __init__(self, start_saw_images: bool = False) -> None:
+        """A start that may have learned the validation images must win by more than chance."""
+        self.start_saw_images = start_saw_images
         self.score: Score | None = None
         self.epoch = 0
         self.weights: dict[str, Tensor] = {}
 
     def offer(self, model: nn.Module, score: Score | None, epoch: int) -> bool:
         """Keeps the model if it is strictly better, or if there are no scores to go by."""
-        if score and self.score and not score.merit > self.score.merit:
+        if score and self.score and not score.merit > self._to_beat(self.score):
             return False
         self.score, self.epoch = score, epoch
         self.weights = {k: v.to("cpu", copy=True) for k, v in model.state_dict().items()}
         return True
+
+    def _to_beat(self, best: Score) -> tuple[float, float]:
+        share, tie_break = best.merit
+        if self.epoch == 0 and self.start_saw_images:
+            # Two standard errors of a difference between two such shares.
+            share -= 2 * math.sqrt(2 * share * (100 - share) / best.images)
+        return share, tie_break
 
     def state_dict(self) -> dict[str, Any]:
         score = self.score.figures() if self.score else None

@@ -173,3 +173,13 @@ def test_a_constant_that_a_private_operator_computes_is_folded(tmp_path):
     q = calibrated(net)
     torch.testing.assert_close(q.float_copy()(images()), net(images()))
     assert bittrue.verify(q, exported(q, tmp_path), [images()]).ok
+
+
+def test_a_strided_pointwise_stem_trains():
+    conv, x = nn.Conv2d(3, 48, 1, 2), images(4, 95).requires_grad_()
+    q = calibrated(nn.Sequential(conv), x.detach())
+    op, grad = q.layers[1].op, torch.randn(4, 48, 48, 48)
+    expected = torch.autograd.grad(conv(x), (x, conv.weight, conv.bias), grad)
+    ours = op.gradients(grad, x.detach(), conv.weight.detach(), [True] * 3)
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-3)
+    assert train_steps(q, x.detach(), steps=10).isfinite()

@@ -1,6 +1,6 @@
 """Operators with parameters. Their layers hold the parameters and pass them in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -48,13 +48,27 @@ class Conv(Product):
             padding = (0, 0) if call["padding"] == "valid" else call.pair("padding")
         return cls((height, width), call.pair("stride"), padding, dilation, call["groups"])
 
+    def _subsamples(self, x: Tensor) -> bool:
+        """oneDNN's backward pass corrupts memory for a strided 1x1 kernel on a few channels."""
+        plain = self.kernel == (1, 1) and self.padding == (0, 0)
+        return plain and self.stride != (1, 1) and x.is_cpu and x.shape[1] < 16
+
     def __call__(self, *inputs: Any) -> Tensor:
         x, weight, bias = inputs[0], inputs[1], inputs[2] if len(inputs) > 2 else None
+        if self._subsamples(x):
+            rows, columns = self.stride
+            return F.conv2d(x[..., ::rows, ::columns], weight, bias, groups=self.groups)
         return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
     def gradients(
         self, grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]
     ) -> tuple[Tensor | None, ...]:
+        if self._subsamples(x):
+            picked = (..., *(slice(None, None, step) for step in self.stride))
+            some, *rest = replace(self, stride=(1, 1)).gradients(grad, x[picked], weight, wanted)
+            spread = torch.zeros_like(x)
+            spread[picked] = 0 if some is None else some
+            return spread if wanted[0] else None, *rest
         geometry = (self.stride, self.padding, self.dilation, False, (0, 0), self.groups)
         grads = torch.ops.aten.convolution_backward(
             grad, x, weight, [len(weight)], *geometry, wanted

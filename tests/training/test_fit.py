@@ -9,7 +9,9 @@ from training.toys import assert_identical, snapshot, toy_batches, toy_images, t
 from bittrue import InputError, RunError, fit
 from bittrue.training import state
 from bittrue.training.methods import Method
+from bittrue.training.scores import Score
 from bittrue.training.signals import Interrupted
+from bittrue.training.validation import Best
 
 SOURCES = {
     "list": toy_batches,

@@ -13,13 +13,14 @@ FROM_SCRATCH = {"epochs": 30, "optimizer": "sgd", "wd": 1e-4}
 # Keyed by the narrowest width that each row serves.
 QUANTIZED: dict[int, dict[str, Any]] = {
     8: {"epochs": 2, "lr": 1e-5, "range_lr": 1e-3, "warmup": 0.0},
-    6: {"epochs": 3, "lr": 1e-4, "range_lr": 1e-3},
-    5: {"epochs": 5, "lr": 3e-4, "range_lr": 1e-3},
-    4: {"epochs": 5, "lr": 1e-3, "range_lr": 1e-3},
-    3: {"epochs": 5, "lr": 2e-3, "range_lr": 2e-3},
-    1: {"epochs": 5, "lr": 3e-3, "range_lr": 3e-3},
+    6: {"epochs": 3, "lr": 5e-5, "range_lr": 1e-3},
+    5: {"epochs": 5, "lr": 1e-4, "range_lr": 1e-3},
+    4: {"epochs": 5, "lr": 2e-4, "range_lr": 1e-3},
+    3: {"epochs": 5, "lr": 5e-4, "range_lr": 1e-3},
+    1: {"epochs": 5, "lr": 2e-3, "range_lr": 3e-3},
 }
-ANY_QUANTIZED = {"optimizer": "adam", "wd": 0.0, "distillation": 0.5}
+DISTILLATION = 0.9
+ANY_QUANTIZED = {"optimizer": "adam", "wd": 0.0, "distillation": DISTILLATION}
 WARMUP_SHARE = 0.05
 
 

@@ -5,7 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bittrue.errors import InputError
+from bittrue.training.defaults import DISTILLATION
 from bittrue.training.methods import Method
+from bittrue.training.settings import Recipe
 
 
 class Distillation(Method):
@@ -14,7 +16,12 @@ class Distillation(Method):
     In a loop of your own: `loss = distill(loss, images, logits)`.
     """
 
-    def __init__(self, teacher: nn.Module, weight: float = 0.5, temperature: float = 1.0) -> None:
+    def __init__(
+        self,
+        teacher: nn.Module,
+        weight: float = DISTILLATION,
+        temperature: float = Recipe.temperature,
+    ) -> None:
         self.teacher = teacher.eval()
         self.weight = weight
         self.temperature = temperature

@@ -13,7 +13,7 @@ from bittrue.data.images import UNLABELLED
 from bittrue.errors import InputError, unknown
 from bittrue.training.checkpoints import Checkpoints
 from bittrue.training.cluster import Cluster
-from bittrue.training.defaults import narrowest_bits, with_defaults
+from bittrue.training.defaults import DISTILLATION, narrowest_bits, with_defaults
 from bittrue.training.display import Display
 from bittrue.training.distillation import Distillation
 from bittrue.training.feeds import Batch, any_feed, as_batch, validation_batches
@@ -45,7 +45,7 @@ def fit(
     """
     recipe, hardware = _sort_settings(settings)
     if teacher is not None and recipe.distillation is None:
-        recipe = replace(recipe, distillation=0.5)
+        recipe = replace(recipe, distillation=DISTILLATION)
     cluster = Cluster(hardware)
     display = Display(quiet=not (progress and cluster.is_main))
     home = next(model.parameters()).device

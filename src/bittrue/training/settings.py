@@ -60,7 +60,7 @@ class Recipe:
     float model on few images."""
     distillation: float | None = None
     """Share of the loss that comes from the float model's answers. 0 is off."""
-    temperature: float = 1.0
+    temperature: float = 2.0
     """Softens both models' answers in distillation."""
     epoch_size: float = 0.0
     """Training images an epoch: a share of the set up to 1, a count above. 0 is all."""

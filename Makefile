@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Test workers share the cores, and idle threads would otherwise spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2
+
 .PHONY: demo test test-heavy gpu-check
 
 .venv/installed: pyproject.toml
@@ -15,14 +18,14 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 -m 'not heavy'
+	$(PYTEST) -m 'not heavy'
 
 .venv/runtimes: .venv/installed
-	$(BIN)/pip install --quiet --editable '.[aimet,executorch,openvino,qnn,qonnx]'
+	$(BIN)/pip install --quiet --editable '.[aimet,dali,executorch,openvino,qnn,qonnx]'
 	touch $@
 
 test-heavy: .venv/runtimes
-	$(BIN)/pytest -n 2 -m heavy
+	$(PYTEST) -m heavy --durations 10
 
 # It installs nothing, because GPU machines bring their own torch and may have no network.
 gpu-check:

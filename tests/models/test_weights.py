@@ -93,6 +93,6 @@ def test_other_files_are_refused(tmp_path, build, weights):
 def test_a_bittrue_checkpoint_gives_its_float_weights(tmp_path, build):
     model, images = build("none", seed=5, num_classes=6).module, torch.randn(4, 3, 8, 8)
     q = bittrue.prepare(model, images)
-    bittrue.calibrate(q, [images])
+    bittrue.calibrate(q, [images], calibration="mse")  # Full calibration changes weights.
     bittrue.save(q, tmp_path / "q.safetensors")
     torch.testing.assert_close(build(tmp_path / "q.safetensors").module(images), model(images))

@@ -180,3 +180,13 @@ def test_a_start_that_saw_the_validation_images_must_lead_clearly(saw_images, la
     for epoch, top1 in enumerate((94.5, later, later - 0.1)):
         best.offer(model, Score(images=5000, top1=top1), epoch)
     assert best.epoch == kept
+
+
+def test_a_float_model_with_a_strided_pointwise_stem_trains_channels_first():
+    stem, layouts = torch.nn.Conv2d(3, 48, 1, 2), []
+    stem.register_forward_hook(lambda _, inputs, result: layouts.append(result.is_contiguous()))
+    model = torch.nn.Sequential(stem, torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+    bittrue.fit(
+        model, [(torch.randn(2, 3, 224, 224), torch.arange(2))] * 5, epochs=1, progress=False
+    )
+    assert layouts == [True] * 5

@@ -1,6 +1,7 @@
 """One safetensors file that holds a whole model: its graph as JSON, and its tensors."""
 
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,10 @@ def load(path: str | Path) -> QuantizedModel:
 def float_state_dict(path: str | Path) -> dict[str, Tensor]:
     """A checkpoint's weights under the names and shapes that the float model gave them."""
     q = load(path)
-    if any(isinstance(layer, Activation) and layer.rescales for layer in q.layers):
+    # Equalization may put gains on activations, and move a ReLU6's bound to a power of two.
+    gains = any(isinstance(layer, Activation) and layer.rescales for layer in q.layers)
+    bounded = any(layer.clip and layer.clip.high < math.inf for layer in q.layers)
+    if gains or (bounded and q.target.power_of_two):
         raise InputError(f"The weights in {path} were rescaled for quantization. Use --from.")
     state = q.state_dict()
     return {name: state[key].reshape(shape) for name, (key, shape) in q.origins.items()}

@@ -21,7 +21,7 @@ class Deployed(NamedTuple):
     """Centred, in the weight's shape."""
     grid: Grid
     """With one entry for each output channel, or scalars."""
-    bias: Tensor | None
+    bias: Tensor
     bias_scale: Tensor | None
     """None if `bias` is real. Otherwise `bias` holds integers, in float64."""
 

@@ -5,11 +5,9 @@ from dataclasses import dataclass, replace
 from bittrue.errors import InputError
 from bittrue.pipeline.config import Config, FloatStage
 from bittrue.pipeline.start import Start, quantizes_from_scratch
-from bittrue.training.defaults import with_defaults
+from bittrue.training.defaults import DISTILLATION, with_defaults
 from bittrue.training.feeds import total_batch
 from bittrue.training.settings import Recipe
-
-TEACHERS_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ def make_plan(config: Config, start: Start, world_size: int) -> Plan:
         recipe = replace(recipe, freeze_norms=start.trained and start.has_few_images)
     from_scratch = not start.trained and (start.bits is None or quantizes_from_scratch(config))
     if config.teaching.teacher and recipe.distillation is None and start.bits:
-        recipe = replace(recipe, distillation=TEACHERS_SHARE)
+        recipe = replace(recipe, distillation=DISTILLATION)
     if from_scratch and recipe.distillation and not config.teaching.teacher:
         raise InputError("An untrained float model has nothing to teach: leave distillation unset.")
     float_recipe = None if from_scratch else _float_recipe(config.float_stage, recipe, start)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from bittrue.errors import InputError, RunError
 from bittrue.graph.model import QuantizedModel
+from bittrue.graph.operators.weighted import corrupts_memory
 from bittrue.training.replay import Replayed
 from bittrue.training.settings import Hardware
 
@@ -57,6 +58,9 @@ class Cluster:
         """Moves a model to this process's device and memory format, in place."""
         for tensor in model.to(self.device).parameters():
             tensor.data = self.place_images(tensor.data)
+        for conv in model.modules():
+            if isinstance(conv, nn.Conv2d):
+                _avoid_corruption(conv)
         return model
 
     def place_images(self, images: Tensor) -> Tensor:
@@ -149,6 +153,17 @@ class Cluster:
                 # Gloo's threads abort the process if they are still at work when Python exits.
                 dist.destroy_process_group(self._hosts)
                 del self._hosts
+
+
+def _avoid_corruption(conv: nn.Conv2d) -> None:
+    if corrupts_memory(conv.kernel_size, conv.stride, conv.weight):
+        conv.weight.data = conv.weight.data.flatten().view(conv.weight.shape)
+        if _channels_first not in conv._forward_pre_hooks.values():
+            conv.register_forward_pre_hook(_channels_first)
+
+
+def _channels_first(conv: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
+    return (inputs[0].contiguous(),)
 
 
 def _started_by_launcher() -> tuple[int, int] | None:

@@ -22,6 +22,11 @@ class Product(Operator):
         raise NotImplementedError
 
 
+def corrupts_memory(kernel: tuple[int, ...], stride: tuple[int, ...], x: Tensor) -> bool:
+    """oneDNN's channels-last backward pass does, for a strided 1x1 kernel on a few channels."""
+    return kernel == (1, 1) and stride != (1, 1) and x.is_cpu and x.shape[1] < 16
+
+
 @dataclass(frozen=True)
 class Conv(Product):
     kind = "conv"
@@ -49,9 +54,7 @@ class Conv(Product):
         return cls((height, width), call.pair("stride"), padding, dilation, call["groups"])
 
     def _subsamples(self, x: Tensor) -> bool:
-        """oneDNN's backward pass corrupts memory for a strided 1x1 kernel on a few channels."""
-        plain = self.kernel == (1, 1) and self.padding == (0, 0)
-        return plain and self.stride != (1, 1) and x.is_cpu and x.shape[1] < 16
+        return self.padding == (0, 0) and corrupts_memory(self.kernel, self.stride, x)
 
     def __call__(self, *inputs: Any) -> Tensor:
         x, weight, bias = inputs[0], inputs[1], inputs[2] if len(inputs) > 2 else None
@@ -64,7 +67,7 @@ class Conv(Product):
         self, grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]
     ) -> tuple[Tensor | None, ...]:
         if self._subsamples(x):
-            picked = (..., *(slice(None, None, step) for step in self.stride))
+            picked: Any = (..., *(slice(None, None, step) for step in self.stride))
             some, *rest = replace(self, stride=(1, 1)).gradients(grad, x[picked], weight, wanted)
             spread = torch.zeros_like(x)
             spread[picked] = 0 if some is None else some

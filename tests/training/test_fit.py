@@ -186,7 +186,5 @@ def test_a_float_model_with_a_strided_pointwise_stem_trains_channels_first():
     stem, layouts = torch.nn.Conv2d(3, 48, 1, 2), []
     stem.register_forward_hook(lambda _, inputs, result: layouts.append(result.is_contiguous()))
     model = torch.nn.Sequential(stem, torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
-    bittrue.fit(
-        model, [(torch.randn(2, 3, 224, 224), torch.arange(2))] * 5, epochs=1, progress=False
-    )
+    fit(model, [(torch.randn(2, 3, 224, 224), torch.arange(2))] * 5, epochs=1, progress=False)
     assert layouts == [True] * 5

@@ -71,8 +71,8 @@ class Cluster:
     def replicate(self, model: nn.Module) -> nn.Module:
         """The model as training calls it: with gradients averaged over processes."""
         if self.fabric is None:
-            replays = self.device.type == "cuda" and isinstance(model, QuantizedModel)
-            return Replayed(model) if replays else model  # type: ignore[arg-type]
+            replays = self.hardware.cuda_graphs and self.device.type == "cuda"
+            return Replayed(model) if replays and isinstance(model, QuantizedModel) else model
         if self.hardware.sync_bn:
             # Unlike torch's, this keeps the activation inside timm's BatchNormAct2d.
             from timm.layers import convert_sync_batchnorm

@@ -120,6 +120,8 @@ class Hardware:
     """Channels last or first."""
     sync_bn: bool = False
     """Batch norm takes its statistics over all GPUs."""
+    cuda_graphs: bool = False
+    """Replay quantized steps as CUDA graphs, on one GPU. This has never been run."""
     deterministic: bool = False
     """Use only algorithms that repeat bit for bit on a GPU, at some cost in speed."""
 

@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 
 from bittrue.cli.commands import COMMANDS
 from bittrue.cli.handlers import HANDLERS
+from bittrue.cli.memory import reuse_freed_memory
 from bittrue.cli.parser import parse
 from bittrue.errors import InputError, RunError
 from bittrue.training.display import printable
@@ -18,6 +19,7 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         name, given = parse(COMMANDS, sys.argv[1:] if words is None else words)
         as_json = given.pop("json")
+        reuse_freed_memory()
         # Standard output carries the result alone, whatever a model's code prints.
         with redirect_stdout(sys.stderr):
             answer = HANDLERS[name](given)

@@ -183,3 +183,32 @@ def test_a_strided_pointwise_stem_trains():
     ours = op.gradients(grad, x.detach(), conv.weight.detach(), [True] * 3)
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-3)
     assert train_steps(q, x.detach(), steps=10).isfinite()
+
+
+def assign_to_a_slice(net, x):
+    y = net.conv(x)
+    y[:, :2] = y[:, :2] * 2
+    return y.mean((2, 3))
+
+
+def test_assigning_to_a_slice_trains_and_exports(tmp_path):
+    net = Net(assign_to_a_slice, conv=conv_bn(3, 4))
+    assert_same_in_float(net, images())
+    q = calibrated(net)
+    train_steps(q)
+    assert q.weighted_layers()[0].weight.grad[:2].any()
+    assert bittrue.verify(q, bittrue.export(q, tmp_path / "model.onnx"), [images()]).ok
+
+
+def test_a_batch_norm_without_statistics_is_refused():
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4, track_running_stats=False))
+    with pytest.raises(bittrue.InputError, match="without running statistics"):
+        bittrue.prepare(net, images())
+
+
+def test_wrapped_models_are_unwrapped_and_unprepared_ones_are_named(tmp_path):
+    model = Residual()
+    assert torch.equal(calibrated(nn.DataParallel(model))(images()), calibrated(model)(images()))
+    for call in (bittrue.calibrate, bittrue.export, bittrue.save):
+        with pytest.raises(bittrue.InputError, match="not a Residual"):
+            call(model, tmp_path / "unused")

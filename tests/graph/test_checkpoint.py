@@ -131,3 +131,8 @@ def test_a_fuzzed_header_loads_or_is_refused(saved, tmp_path):
         except bittrue.InputError:
             refused += 1
     assert refused > 100
+
+
+def test_checkpoints_are_as_readable_as_any_new_file(saved):
+    (plain := saved.with_name("plain")).touch()
+    assert saved.stat().st_mode == plain.stat().st_mode

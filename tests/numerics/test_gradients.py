@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bittrue.numerics.activations import RESIDUE_UNITS, decode, pack_limits, quantize_in_place
-from bittrue.numerics.compiled import MIN_FUSED_SIZE
+from bittrue.numerics.compiled import MIN_FUSED_SIZE, kernel
 from bittrue.numerics.formats import Format
 from bittrue.numerics.weights import quantize_weight
 
@@ -86,6 +86,13 @@ def test_a_bias_added_by_the_quantizer_is_as_one_added_before():
     assert torch.equal(fused, plain)
     grads = (torch.autograd.grad(each.square().sum(), (x, bias)) for each in (fused, plain))
     torch.testing.assert_close(*grads)
+
+
+@pytest.mark.heavy
+def test_a_kernel_serves_many_variants_in_one_process():
+    repeat = kernel(lambda values, word: values * len(word))
+    for length in range(10):
+        assert repeat(torch.ones(MIN_FUSED_SIZE), "x" * length).unique().tolist() == [length]
 
 
 WITHOUT_COMPILER = """

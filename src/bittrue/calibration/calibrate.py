@@ -19,7 +19,7 @@ from bittrue.errors import InputError
 from bittrue.graph.activation import Activation
 from bittrue.graph.fusion import find_readers
 from bittrue.graph.layer import Layer, by_channel
-from bittrue.graph.model import QuantizedModel, evaluating
+from bittrue.graph.model import QuantizedModel, evaluating, require_prepared
 from bittrue.graph.weighted import Weighted
 from bittrue.options import from_keywords
 
@@ -33,6 +33,7 @@ def calibrate(q: QuantizedModel, batches: Iterable[Any], **options: Any) -> None
     `options` are the fields of `CalibrationSettings`. Under `torch.distributed`, every rank calls
     this with its own share of the images, and all end with the result for the whole.
     """
+    require_prepared(q)
     settings = from_keywords(CalibrationSettings, options)
     for layer in q.weighted_layers():
         if not all(each.isfinite().all() for each in layer.constants()):

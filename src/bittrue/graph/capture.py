@@ -212,6 +212,8 @@ class _Builder:
                 and (made := self.known(node, op, call, tensors))
             ):
                 return made
+        if name == "batch_norm" and call["training"] and call.shape[0] < 0:
+            raise InputError("A batch norm without running statistics cannot be deployed.")
         if node not in self.dynamic and not is_pure(target.__name__):
             # Such as a position embedding that is resampled: its result trains in its place.
             self.parameter(node)

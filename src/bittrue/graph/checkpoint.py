@@ -15,7 +15,7 @@ from bittrue.errors import InputError
 from bittrue.files import atomic
 from bittrue.graph.activation import Activation
 from bittrue.graph.layer import Constant, Layer
-from bittrue.graph.model import QuantizedModel
+from bittrue.graph.model import QuantizedModel, require_prepared
 from bittrue.graph.norms import Normalized, StandaloneNorm, make_norm
 from bittrue.graph.operators import OPERATORS
 from bittrue.graph.operators.pointwise import Clip, Pointwise
@@ -35,6 +35,7 @@ TIEABLE = ("weight", "bias", "norm", "quantizer")
 
 def save(q: QuantizedModel, path: str | Path) -> None:
     """Writes `q` to `path`, replacing an earlier file only once the new one is whole."""
+    require_prepared(q)
     first_holder: dict[int, tuple[int, str]] = {}
     layers = []
     for index, layer in enumerate(q.layers):

@@ -179,6 +179,13 @@ class QuantizedModel(nn.Module):
         return "\n  ".join((title, *lines))
 
 
+def require_prepared(q: object) -> None:
+    if not isinstance(q, QuantizedModel):
+        raise InputError(
+            f"This takes the model that bittrue.prepare returns, not a {type(q).__name__}."
+        )
+
+
 def _describe(quantizer: Quantizer | None) -> str:
     return quantizer.extra_repr() if quantizer else "float"
 

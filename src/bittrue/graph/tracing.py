@@ -16,6 +16,8 @@ from bittrue.errors import InputError
 
 def trace(model: nn.Module, example: Tensor) -> ExportedProgram:
     """Captures a copy of `model` in evaluation mode, because that is the graph that ships."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
     model = copy.deepcopy(model).cpu().float().eval()
     # A batch of one would be taken for a constant.
     images = example[:1].detach().cpu().float().repeat(2, *[1] * (example.ndim - 1))

@@ -12,6 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # On a CPU, tensors smaller than this stay in cache and gain nothing from fusion.
 MIN_FUSED_SIZE = 2**15
+MAX_VARIANTS = 256
 
 _can_compile = True
 
@@ -25,7 +26,9 @@ def kernel(function: Function) -> Function:
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
         # Without dynamic threads, the first size seen would decide for all whether to use them.
         options: dict[str, Any] = {"cpp.dynamic_threads": True}
-        return torch.compile(function, dynamic=True, fullgraph=True, options=options)
+        fused = torch.compile(function, dynamic=True, fullgraph=True, options=options)
+        # Each rounding and type is a variant, and PyTorch gives up after eight.
+        return torch._dynamo.config.patch(recompile_limit=MAX_VARIANTS)(fused)
 
     @wraps(function)
     def run(first: Tensor, *rest: Any) -> Any:

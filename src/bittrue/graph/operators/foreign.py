@@ -87,5 +87,7 @@ class Foreign(Operator):
         operator = pure_operator(self.name)
         bound = {name: bind(value) for name, value in self.arguments.items()}
         leading = [bound.pop(a.name) for a in operator._schema.arguments if not a.kwarg_only]
+        if self.name == "copy.default":  # Assigning to a slice. PyTorch gives it no gradient.
+            return leading[1].to(leading[0].dtype).expand_as(leading[0])
         result = operator(*leading, **bound)
         return result if self.item is None else result[self.item]

@@ -13,7 +13,11 @@ def atomic(path: str | Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
+        # Some writers make a private file of their own, where users expect their umask.
+        scratch.touch()
+        mode = scratch.stat().st_mode
         yield scratch
+        scratch.chmod(mode)
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)

@@ -18,7 +18,7 @@ from bittrue.deploy.writers.qonnx import QonnxWriter
 from bittrue.deploy.writers.translation import check_translatable
 from bittrue.errors import InputError, RunError
 from bittrue.files import atomic
-from bittrue.graph.model import QuantizedModel
+from bittrue.graph.model import QuantizedModel, require_prepared
 from bittrue.numerics.quantizer import covering_grid
 from bittrue.options import from_keywords
 
@@ -52,6 +52,7 @@ def file_name(q: QuantizedModel) -> str:
 
 def frozen_copy(q: QuantizedModel) -> QuantizedModel:
     """`q` on the CPU and in `eval()`, so that writing it disturbs no training."""
+    require_prepared(q)
     q.require_calibration()
     return copy.deepcopy(q).cpu().eval()
 

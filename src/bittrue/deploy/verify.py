@@ -16,7 +16,7 @@ from bittrue.deploy.runners.base import Runtime
 from bittrue.deploy.runtime import open_file
 from bittrue.deploy.verification import Verification
 from bittrue.errors import InputError
-from bittrue.graph.model import QuantizedModel, evaluating
+from bittrue.graph.model import QuantizedModel, evaluating, require_prepared
 
 # Every inner tensor of these images is held at once, a few images at a time.
 LAYER_IMAGES, AT_ONCE = 16, 4
@@ -27,15 +27,18 @@ NOISE_FACTOR = 4
 @torch.no_grad()
 def verify(
     q: QuantizedModel,
-    path: str | Path,
+    path: str | Path | list[Path],
     batches: Iterable[Any],
     on_logits: Callable[[Tensor, Any], None] | None = None,
 ) -> Verification:
     """Compares the logits on every image, and each layer on some and on any that differ.
 
+    `path` may be the list that `export` returned.
     `on_logits(deployed_logits, batch)` lets a caller score the file in the same pass.
     """
+    require_prepared(q)
     q.require_calibration()
+    path = path[0] if isinstance(path, list) else path
     verifier = _Verifier(q, open_file(path))
     with evaluating(q), torch.autocast(q.device.type, enabled=False):
         for batch in [batches] if isinstance(batches, Tensor) else batches:

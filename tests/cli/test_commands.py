@@ -113,6 +113,30 @@ def test_predict_takes_photos_and_folders(scene, run):
     assert len(results[0]["predictions"]) == 2
 
 
+def test_predict_goes_on_past_a_damaged_photo(scene, run, tmp_path):
+    shutil.copy(scene.photos / "val/red/0.png", tmp_path / "good.png")
+    (tmp_path / "bad.png").write_bytes(b"not a picture")
+    good, bad = answer("predict", run, tmp_path)
+    assert good["predictions"][0]["class"] == "red"
+    assert bad["image"] == str(tmp_path / "bad.png") and bad["damaged"]
+    assert "bad.png\n  Skipped as damaged" in command("predict", run, tmp_path).out
+    assert "bad.png" in refusal("predict", run, tmp_path / "bad.png")
+
+
+@pytest.mark.parametrize("out", ["k.safetensors", "k.pte"])
+def test_export_refuses_another_ending(run, tmp_path, out):
+    checkpoint = shutil.copy(run / "best.safetensors", tmp_path / "k.safetensors")
+    assert ".onnx" in refusal("export", checkpoint, "--out", tmp_path / out, "--overwrite")
+    assert list(tmp_path.iterdir()) == [checkpoint]
+    assert checkpoint.read_bytes() == (run / "best.safetensors").read_bytes()
+
+
+def test_an_exported_file_is_no_checkpoint(scene, run):
+    file = run / "model.onnx"
+    assert "is an exported file" in refusal("train", scene.photos, "--from", file)
+    assert "is an exported file" in refusal("verify", file, run, scene.photos)
+
+
 def test_names_stay_text_in_the_terminal(scene, tmp_path):
     names = ["[bold]a", "b\x1b[2J", "é {c}"]
     data = write_photos(tmp_path / "data", 4, dict(zip(names, COLOURS.values(), strict=True)))

@@ -50,6 +50,13 @@ def test_numbered_classes_and_a_split_column(table):
         ("path,label\n", "names no images"),
         ("path,label\na/000.jpg,x\n\na/001.jpg,\n", "line 4: the label is missing"),
         ("a/000.jpg,x\nb/001.jpg,y\n", "line 2: there is no file 'b/001.jpg'"),
+        ("a/000.jpg,1\na/001.jpg,NaN\n", "line 2: the label is missing"),
+        ("a/000.jpg,n/a\na/001.jpg,2.0\n", "line 1: the label is missing"),
+        ("a/000.jpg,x\na/001.jpg,#DIV/0!\n", "line 2: the label is missing"),
+        ("a/000.jpg,x\na/001.jpg,#N/A\n", "line 2: the label is missing"),
+        ("a/000,x\na/001.jpg,y\n", "line 1: there is no file 'a/000'"),
+        ("path,label\na/000,x\na/001.jpg,y\n", "line 2: there is no file 'a/000'"),
+        ("path,label\na/000,x\na/001,y\n", "no path in it has an ending"),
         ("a/000.jpg,x,y\n", "several columns"),
         ("path,label,split\na/000.jpg,x,trian\n", "Did you mean train"),
         ("path,label,split\na/000.jpg,x,train\na/001.jpg,y,val\n", "The class 'y'"),
@@ -59,3 +66,21 @@ def test_numbered_classes_and_a_split_column(table):
 def test_doubtful_tables_are_refused(table, text, message):
     with pytest.raises(InputError, match=message):
         open_data(table(text, "cp1252"))
+
+
+@pytest.mark.parametrize(
+    ("header", "train", "val"),
+    [
+        ("path,label,usage", "Train", "val"),
+        ("", "train", "valid"),
+        ("f,kind,is_valid", False, True),
+    ],
+)
+def test_a_split_column_under_any_header(table, header, train, val):
+    data = open_data(table(f"{header}\na/000.jpg,x,{val}\na/001.jpg,x,{train}\na/002.jpg,x,{val}"))
+    assert (len(data.train), len(data.val), data.train.name(0)) == (1, 2, "a/001.jpg")
+
+
+def test_classes_may_be_called_like_gaps_and_splits(table):
+    images = open_for_evaluation(table("a/000.jpg,none\na/001.jpg,train\na/002.jpg,train"))
+    assert images.classes == ["none", "train"]

@@ -1,6 +1,7 @@
 import argparse
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -35,6 +36,18 @@ SAVERS = {
     "bare.safetensors": save_file,
     "ddp.pth.tar": lambda w, path: torch.save(
         {"epoch": 3, "args": argparse.Namespace(lr=1), "state_dict": prefixed("module.", w)}, path
+    ),
+    "timm.pth.tar": lambda w, path: torch.save(
+        {
+            "args": argparse.Namespace(out=path),
+            "metric": np.float64(1),
+            "curve": np.ones(2),
+            "state_dict": w,
+        },
+        path,
+    ),
+    "own.pt": lambda w, path: torch.save(
+        {"top1": torch.ones(()), "model_state": prefixed("net.", w)}, path
     ),
     "compiled.pt": lambda w, path: torch.save({"model": prefixed("module._orig_mod.", w)}, path),
     "old.pth": lambda w, path: torch.save(
@@ -75,12 +88,14 @@ def test_weights_that_do_not_fit_are_named(tmp_path, build, weights):
 
 def test_other_files_are_refused(tmp_path, build, weights):
     torch.save(torch.nn.Linear(1, 1), tmp_path / "module")
+    torch.save({"student": weights, "teacher": weights}, tmp_path / "two")
     torch.save({"epoch": 3}, tmp_path / "no-tensors")
     for name, save in (("cut.pth", torch.save), ("cut.safetensors", save_file)):
         save(weights, tmp_path / name)
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-100])
     for name, message in {
-        "module": "could run code",
+        "module": "linear.Linear, and reading that could run code",
+        "two": "several sets of weights: student, teacher",
         "no-tensors": "holds no weights",
         "cut.pth": "not a whole",
         "cut.safetensors": "not a whole",

@@ -146,6 +146,51 @@ def test_a_paused_run_resumes_bit_for_bit(train, tmp_path, flags):
     assert "--from" in refusal("train", "--resume", tmp_path / "parts", "--lr", 1)
 
 
+def contents(run):
+    return {file: file.read_bytes() for file in run.rglob("*.*")}
+
+
+@pytest.mark.parametrize("also_lost", [[], ["metrics.jsonl", "summary.json", "last.safetensors"]])
+def test_a_trained_run_without_its_state_is_left_alone(scene, tmp_path, also_lost):
+    run = shutil.copytree(scene.float_run, tmp_path / "run")
+    for name in ("resume/float.safetensors", *also_lost):
+        (run / name).unlink()
+    before = contents(run)
+    assert "--from" in refusal("train", "--resume", run)
+    assert contents(run) == before
+
+
+def test_resuming_runs_that_save_no_state(scene, train, tmp_path):
+    train("--epochs", 1, "--no-checkpoints", out="bare")
+    assert "--recipe" in refusal("train", "--resume", tmp_path / "bare")
+    answer("calibrate", scene.photos, *scene.trained(), "--out", tmp_path / "run")
+    assert "--from" in refusal("train", "--resume", tmp_path / "run")
+    (tmp_path / "run/summary.json").unlink()  # As if it was killed while verifying.
+    assert answer("train", "--resume", tmp_path / "run")["verify"]["ok"]
+
+
+def test_a_run_that_stopped_within_its_first_save_resumes(scene, tmp_path, monkeypatch):
+    def stop_after_writing(folder, q, epoch, is_best):
+        folder.save(q, "last")
+        raise KeyboardInterrupt
+
+    flags = ["--bits", "float", "--epochs", 1, "--out", tmp_path / "run"]
+    with monkeypatch.context() as patch:
+        patch.setattr(runs.RunFolder, "save_progress", stop_after_writing)
+        assert command("train", scene.photos, *scene.trained(), *flags).code == 1
+    assert answer("train", "--resume", tmp_path / "run")["finished"]
+
+
+def test_resuming_takes_moved_images_but_not_changed_ones(scene, tmp_path):
+    run = shutil.copytree(scene.float_run, tmp_path / "run")
+    data = shutil.copytree(scene.photos, tmp_path / "moved")
+    assert answer("train", data, "--resume", run)["finished"]
+    (data / "train/red/0.png").rename(data / "train/blue/red.png")
+    before = contents(run)
+    assert "labels have changed" in refusal("train", data, "--resume", run)
+    assert contents(run) == before
+
+
 def test_an_old_run_is_never_overwritten(scene):
     before = {file: file.read_bytes() for file in scene.float_run.rglob("*.*")}
     assert "--resume" in refusal("train", scene.photos, *scene.trained(), "--out", scene.float_run)

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 from training.toys import assert_identical, snapshot, toy_batches, toy_images, toy_model
 
-from bittrue import InputError, RunError, fit
+from bittrue import InputError, RunError, calibrate, fit, prepare
 from bittrue.training import state
 from bittrue.training.methods import Method
 from bittrue.training.scores import Score
@@ -188,3 +188,49 @@ def test_a_float_model_with_a_strided_pointwise_stem_trains_channels_first():
     model = torch.nn.Sequential(stem, torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
     fit(model, [(torch.randn(2, 3, 224, 224), torch.arange(2))] * 5, epochs=1, progress=False)
     assert layouts == [True] * 5
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_batch_norm_and_single_images(quantized):
+    model = toy_model().append(torch.nn.BatchNorm1d(3))
+    if quantized:
+        model = prepare(model.eval(), toy_images(2)[0], bn_fold="live")
+        calibrate(model, toy_batches(), calibration="mse")
+    records = fit(model, toy_batches(17), epochs=2).records
+    assert [record["images"] for record in records if record["kind"] == "train"] == [17, 17]
+    with pytest.raises(InputError, match="batch_size of 2"):
+        fit(model, toy_batches(4, size=1), epochs=1)
+    assert fit(model, toy_batches(4, size=1), epochs=1, freeze_norms=True).finished
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda images, labels: {"pixel_values": images, "labels": labels, "id": None},
+        lambda images, labels: (images, labels[:, None]),
+        lambda images, labels: (images, torch.eye(3)[labels]),
+    ],
+)
+def test_other_forms_of_batches_train_alike(form):
+    usual, other, batches = toy_model(), toy_model(), [form(*each) for each in toy_batches()]
+    fit(usual, toy_batches(), toy_batches(), epochs=1)
+    fit(other, batches, batches, epochs=1)
+    assert_identical(snapshot(other), snapshot(usual))
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [
+        (lambda images, labels: (images, labels + 1), "Label 3 is beyond"),
+        (lambda images, labels: (images, labels - 5), "Label -. is beyond"),
+        (lambda images, labels: (images, labels / 2), "whole class numbers"),
+        (lambda images, labels: (images, torch.ones(8, 3) / 3), "one-hot"),
+        (lambda images, labels: (images, labels[:4]), "need 8 labels"),
+        (lambda images, labels: (images, ["cat"] * 8), "class numbers"),
+        (lambda images, labels: {"image": images, "kind": labels}, "kind"),
+    ],
+)
+def test_a_bad_batch_is_explained_wherever_it_comes(form, message):
+    *batches, last = toy_batches()
+    with pytest.raises(InputError, match=message):
+        fit(toy_model(), [*batches, form(*last)], epochs=1)

@@ -98,6 +98,8 @@ def prediction_lines(results: Sequence[dict[str, Any]]) -> str:
     lines = []
     for result in results:
         lines.append(result["image"])
+        if "damaged" in result:
+            lines.append(f"  Skipped as damaged: {result['damaged']}.")
         for guess in result["predictions"]:
             also = f" ({guess['class']})" if guess["class"] != guess["name"] else ""
             lines.append(f"  {guess['score']:6.1%}  {guess['name']}{also}")

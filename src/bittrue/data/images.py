@@ -1,5 +1,6 @@
 """`ImageSet`: labelled images, wherever they are stored."""
 
+import hashlib
 import logging
 import unicodedata
 from abc import ABC, abstractmethod
@@ -31,6 +32,7 @@ class Store(ABC):
         self.names = names
         self.damaged: dict[int, str] = {}
         """The reason for each row that has proved unreadable so far."""
+        self.max_damaged_share = MAX_DAMAGED_SHARE
 
     @abstractmethod
     def read(self, row: int, side: int | None) -> Picture:
@@ -104,6 +106,12 @@ class ImageSet:
         """The image's file name, relative to its source."""
         return self.store.names[self.rows[index]]
 
+    def fingerprint(self) -> str:
+        """Changes with the names and the labels, but not with the place of the source."""
+        names = [self.store.names[row] for row in self.rows.tolist()]
+        text = class_name("\0".join([*self.classes, *names])).encode(errors="backslashreplace")
+        return hashlib.sha256(text + self.labels.tobytes()).hexdigest()
+
     def picture(self, index: int, side: int | None = None) -> Picture | None:
         """The decoded image, or None for a damaged one. Too many of those raise `InputError`."""
         row, damaged = int(self.rows[index]), self.store.damaged
@@ -115,11 +123,11 @@ class ImageSet:
                 log.warning("Skipping the damaged image %r: %s.", self.name(index), error)
         # The share is of the whole source, so that one bad file cannot sink a small held-out part.
         total = len(self.store.names)
-        if len(damaged) > MAX_DAMAGED_SHARE * total:
+        if len(damaged) > self.store.max_damaged_share * total:
             examples = sorted(damaged.copy().items())[:5]
             listed = ", ".join(f"{self.store.names[row]!r} ({why})" for row, why in examples)
             raise InputError(
-                f"More than {MAX_DAMAGED_SHARE:.0%} of {total} images are damaged, "
+                f"More than {self.store.max_damaged_share:.0%} of {total} images are damaged, "
                 f"among them {listed}. Remove or replace them."
             )
         return None

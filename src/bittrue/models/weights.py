@@ -3,8 +3,10 @@
 import argparse
 import hashlib
 import pickle
+import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -17,6 +19,31 @@ from bittrue.models.settings import Init
 CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
 # From DataParallel and DDP, from torch.compile, and from a LightningModule.
 WRAPPERS = ("module.", "_orig_mod.", "model.")
+# What training scripts save beside the weights: scores, and paths among their arguments.
+BYSTANDERS = (
+    "numpy.dtype",
+    "numpy.ndarray",
+    *(
+        f"numpy.{core}.multiarray.{name}"
+        for core in ("core", "_core")
+        for name in ("scalar", "_reconstruct")
+    ),
+    *(
+        f"{module}.{name}Path"
+        for module in ("pathlib", "pathlib._local")
+        for name in ("Posix", "Windows")
+    ),
+)
+
+
+class _Unread:
+    """Stands in for a bystander, so that none of its own code sees the file's bytes."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
 
 
 def initialise(module: nn.Module, init: Init) -> None:
@@ -46,23 +73,47 @@ def read_weights(source: str) -> dict[str, Tensor]:
         if is_url:
             path.unlink()  # An error page must not stand in for the weights next time.
         if isinstance(error, pickle.UnpicklingError):
+            named = re.search(r"GLOBAL (\S+)", str(error))
             raise InputError(
-                f"{source} holds something other than plain weights, and reading that could run "
-                "code. Save it with torch.save(model.state_dict(), FILE)."
+                f"{source} holds {named[1] if named else 'something other than plain weights'}, "
+                "and reading that could run code. "
+                "Save it with torch.save(model.state_dict(), FILE)."
             ) from None
         raise InputError(f"{source} is not a whole PyTorch or safetensors file.") from error
     for key in CONTAINERS:
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
             content = content[key]
-    entries = content.items() if isinstance(content, Mapping) else ()
-    if weights := {str(key): value for key, value in entries if isinstance(value, Tensor)}:
+    bare, entries = _tensors(content), content.items() if isinstance(content, Mapping) else ()
+    # A score beside the weights may be a tensor too.
+    nested = {
+        str(key): found for key, value in entries if len(found := _tensors(value)) > len(bare)
+    }
+    if len(nested) > 1:
+        raise InputError(
+            f"{source} holds several sets of weights: {', '.join(nested)}. Save one of them alone."
+        )
+    if weights := next(iter(nested.values()), bare):
         return weights
-    raise InputError(f"{source} holds no weights, bare or under {', '.join(CONTAINERS)}.")
+    raise InputError(f"{source} holds no weights, bare or under a key such as state_dict.")
+
+
+def _tensors(content: object) -> dict[str, Tensor]:
+    entries = content.items() if isinstance(content, Mapping) else ()
+    return {str(key): value for key, value in entries if isinstance(value, Tensor)}
 
 
 def unwrapped(weights: dict[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
-    """Takes wrappers' prefixes off the keys, as far as that matches more of the model's."""
+    """Takes wrappers' prefixes off the keys, as far as that matches more of the model's.
+
+    Any other common prefix goes if the keys then fit exactly.
+    """
     wanted, candidates = module.state_dict().keys(), [weights]
+    needed = {key for key in wanted if not key.endswith("num_batches_tracked")}
+    first = next(iter(weights))
+    for common in (first[: dot.end()] for dot in re.finditer(r"\.", first)):
+        stripped = {key.removeprefix(common): value for key, value in weights.items()}
+        if all(key.startswith(common) for key in weights) and needed <= stripped.keys() <= wanted:
+            return stripped
     while prefix := next((p for p in WRAPPERS if all(k.startswith(p) for k in weights)), None):
         weights = {key.removeprefix(prefix): value for key, value in weights.items()}
         candidates.append(weights)
@@ -98,8 +149,8 @@ def _read(path: Path) -> object:
     with path.open("rb") as file:
         is_safetensors = file.read(9).endswith(b"\0{")
     if not is_safetensors:
-        # Training scripts often save their arguments beside the weights.
-        with torch.serialization.safe_globals([argparse.Namespace]):
+        allowed: list[Any] = [argparse.Namespace, *((_Unread, name) for name in BYSTANDERS)]
+        with torch.serialization.safe_globals(allowed):
             return torch.load(path, map_location="cpu", weights_only=True)
     with safe_open(path, "pt") as file:
         is_checkpoint = "bittrue" in (file.metadata() or {})

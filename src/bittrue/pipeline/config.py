@@ -1,6 +1,6 @@
 """All the settings of a run, from flags, a recipe file or an earlier run's `config.yaml`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from importlib.resources import files
 from pathlib import Path
@@ -149,17 +149,37 @@ def read_recipe(source: str) -> dict[str, Any]:
         raise InputError(f"There is no recipe file {source!r}.")
     try:
         content = yaml.safe_load(path.read_bytes()) or {}
+        tree = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold lines such as `epochs: 2`.")
     if content.pop("version", VERSION) != VERSION:
         raise InputError(f"{path} is of another format version than {VERSION}. Upgrade bittrue.")
-    keys = [str(key).strip().lower().replace("-", "_") for key in content]
-    values = {SYNONYMS.get(k, k): value for k, value in zip(keys, content.values(), strict=True)}
+    if isinstance(tree, yaml.MappingNode):
+        _refuse_repeats(path, tree, _setting_name)
+        for _, value in tree.value:
+            if isinstance(value, yaml.MappingNode):
+                _refuse_repeats(path, value, str)
+    values = {_setting_name(str(key)): value for key, value in content.items()}
     for name in sorted(values.keys() - names()):
         raise InputError(f"{path}: {unknown('key', name, names())}")
     return values
+
+
+def _setting_name(key: str) -> str:
+    name = key.strip().lower().replace("-", "_")
+    return SYNONYMS.get(name, name)
+
+
+def _refuse_repeats(path: Path, mapping: yaml.MappingNode, name_of: Callable[[str], str]) -> None:
+    """YAML readers silently keep the last of two values."""
+    lines: dict[str, int] = {}
+    for key, _ in mapping.value:
+        name, line = name_of(key.value), key.start_mark.line + 1
+        if name in lines:
+            raise InputError(f"{path} sets {name} twice, on lines {lines[name]} and {line}.")
+        lines[name] = line
 
 
 def resumed(folder: str, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,10 @@ from bittrue.files import atomic
 from bittrue.graph.checkpoint import save
 from bittrue.graph.model import QuantizedModel
 from bittrue.pipeline.config import CONFIG_FILE, Config
+from bittrue.training.history import METRICS_FILE, read_records
 from bittrue.training.settings import Saving
+
+SUMMARY_FILE = "summary.json"
 
 
 def require_free(out: str | None) -> None:
@@ -22,6 +25,26 @@ def require_free(out: str | None) -> None:
     if path and path.exists() and (not path.is_dir() or any(path.iterdir())):
         resume = f", or continue it with --resume {out}" if (path / CONFIG_FILE).exists() else ""
         raise InputError(f"{out} exists and is not empty. Choose another --out{resume}.")
+
+
+def require_resumable(config: Config, main_stage: str) -> None:
+    """Refuses a run that could only start over, and so overwrite what it has achieved."""
+    folder = RunFolder(Path(str(config.run.out)), config.saving, is_writer=False)
+    path = folder.path
+    last, best, in_float = (path / f"{name}.safetensors" for name in ("last", "best", "float"))
+    is_finished = (path / SUMMARY_FILE).exists()
+    trained = {each["stage"] for each in read_records(path / METRICS_FILE) if each["kind"] != "val"}
+    if config.training.epochs and (is_finished or last.exists() or best.exists()):
+        trained.add(main_stage)
+    if not all(folder.state_file(stage).exists() for stage in trained):
+        problem = f"{path} has trained, but its state is not in resume/, so it can't be resumed."
+    elif is_finished and not trained:
+        problem = f"{path} is finished and has no training to resume."
+    else:
+        return
+    model = next((file for file in (last, best, in_float) if file.exists()), None)
+    start = f"--from {model}" if model else f"with --recipe {path / CONFIG_FILE}"
+    raise InputError(f"{problem} Start a new run {start}.")
 
 
 def claim(config: Config) -> Path:
@@ -96,7 +119,7 @@ class RunFolder:
         return bool(self.saving.keep_every) and epoch % self.saving.keep_every == 0
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        with atomic(self.path / "summary.json") as scratch:
+        with atomic(self.path / SUMMARY_FILE) as scratch:
             scratch.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
 
     def sweep(self) -> None:

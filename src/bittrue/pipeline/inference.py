@@ -70,13 +70,14 @@ def predict(
 ) -> list[dict[str, Any]]:
     """The likeliest classes of each photo. A folder stands for all the photos in it."""
     images = ImageSet.of(Files(Path(), [file for source in sources for file in _photos(source)]))
+    images.store.max_damaged_share = 1.0  # Each answer stands alone.
     model = open_model(name)
     _, outputs = shapes_of(model)
     known = model.classes or scoring.classes
     classes = (known and _classes(model, scoring, [])) or [str(index) for index in range(outputs)]
     readable = imagenet_classes(classes)
     loader = Loader(images, preprocessing_of(model), batch_size=scoring.batch_size)
-    results = []
+    results: list[dict[str, Any]] = []
     for batch, _ in Display().track(loader, "predicting", len(loader)):
         scores, order = model(batch).softmax(1).sort(descending=True, stable=True)
         top = (each[:, : predicting.top].tolist() for each in (scores, order))
@@ -86,7 +87,10 @@ def predict(
                 for k, score in zip(row, row_scores, strict=True)
             ]
             results.append({"image": images.name(index), "predictions": guesses})
-    return results
+    if not results:
+        raise InputError(f"Every image is damaged: {list(images.damaged)[:5]}.")
+    damaged = images.damaged.items()
+    return results + [{"image": file, "predictions": [], "damaged": why} for file, why in damaged]
 
 
 def export_saved(
@@ -94,10 +98,13 @@ def export_saved(
 ) -> tuple[list[Path], Verification]:
     """Exports a checkpoint, and verifies the file on noise, as there are no photos at hand."""
     q = open_checkpoint(name)
-    path = checkpoint_path(name).with_suffix(Path(file_name(q)).suffix)
+    ending = Path(file_name(q)).suffix
+    path = checkpoint_path(name).with_suffix(ending)
     if exporting.out:
         path = Path(exporting.out).expanduser()
         path = path / file_name(q) if path.is_dir() or not path.suffix else path
+    if path.suffix.lower() != ending:
+        raise InputError(f"--out must end in {ending} for {q.target.name}, or be a folder: {path}.")
     if path.exists() and not exporting.overwrite:
         raise InputError(f"{path} exists. Choose another --out, or add --overwrite.")
     files = export(q, path, **asdict(settings))

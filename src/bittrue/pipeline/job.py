@@ -123,7 +123,7 @@ class Job:
         methods: Sequence[Method] = (),
         write_model: ModelWriter | None = None,
     ) -> Outcome:
-        saving, logging = self.config.saving, self.config.logging
+        saving, logging, train = self.config.saving, self.config.logging, self.start.splits.train
         checkpoints = Checkpoints(
             self.folder.state_file(stage), write_model, saving.checkpoint_minutes
         )
@@ -141,6 +141,7 @@ class Job:
             checkpoints=None if saving.no_checkpoints else checkpoints,
             print_freq=logging.print_freq,
             start_saw_validation=self._start_saw_validation(),
+            data_fingerprint=train.fingerprint() if train else None,
         ).run(start)
         self._note_slow_loading(stage, outcome)
         return outcome

@@ -17,7 +17,7 @@ from bittrue.graph.model import QuantizedModel
 from bittrue.graph.size import ideal_bytes
 from bittrue.methods.constraint import constraint_failure, level_layers
 from bittrue.pipeline.config import Config
-from bittrue.pipeline.folder import RunFolder, claim, require_free
+from bittrue.pipeline.folder import RunFolder, claim, require_free, require_resumable
 from bittrue.pipeline.job import Job
 from bittrue.pipeline.methods import check_methods
 from bittrue.pipeline.plan import check_start, make_plan
@@ -55,6 +55,8 @@ def run(
     if config.logging.tensorboard:
         check_tensorboard()
     start = open_start(config, settings.keys())
+    if resume:
+        require_resumable(config, "float" if start.bits is None else "quantized")
     check_start(config, start, may_train)
     prepared = start.saved or start.prepare(start.module, start.scheme)
     check_deployable(prepared, config.export)

@@ -18,7 +18,14 @@ SavedModel = QuantizedModel | Runtime
 def checkpoint_path(name: str) -> Path:
     """A run folder stands for its best checkpoint."""
     path = Path(name).expanduser()
-    return path / "best.safetensors" if path.is_dir() else path
+    if path.is_dir():
+        return path / "best.safetensors"
+    if path.suffix.lower() in SUFFIXES:
+        raise InputError(
+            f"{name} is an exported file, and a checkpoint is needed here: "
+            "a run folder, or a .safetensors file from one."
+        )
+    return path
 
 
 def open_checkpoint(name: str) -> QuantizedModel:

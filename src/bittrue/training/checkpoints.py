@@ -33,6 +33,8 @@ class Checkpoints:
     def save(
         self, state: dict[str, Any], model: nn.Module, epoch: int | None, is_best: bool
     ) -> None:
+        if self.write_model and not self.state_file.exists():
+            save_state(state, self.state_file)  # Models without a state must mean that it was lost.
         # The state goes last: a crash in between only means that the models are written again.
         if self.write_model:
             self.write_model(model, epoch, is_best)

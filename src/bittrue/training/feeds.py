@@ -1,6 +1,6 @@
 """Batches as the loop needs them: a known number an epoch, from any position."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -19,6 +19,8 @@ from bittrue.training.seeds import reseed
 from bittrue.training.settings import Recipe, portion
 
 Batch = tuple[Tensor, Tensor]
+IMAGE_KEYS = ("image", "images", "img", "pixel_values", "input", "inputs", "x")
+LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +90,7 @@ def any_feed(source: Any, recipe: Recipe, cluster: Cluster) -> Feed:
     count = min(cluster.gather(count))
     if not count:
         raise InputError("There are no training batches.")
-    together = len(as_batch(next(iter(source)))[0]) * world_size
+    together = len(as_batch(next(iter(source)), may_wait=True)[0]) * world_size
     accumulate = max(1, (recipe.optimizer_batch_size or 0) // together)
     count = max(1, portion(recipe.epoch_size, count * together) // together)
     return Feed(
@@ -117,14 +119,50 @@ def _repeatable(source: Any, recipe: Recipe) -> Any:
     return list(source) if isinstance(source, Iterator) else source
 
 
-def as_batch(batch: Any) -> Batch:
-    """Images and labels, from either that pair or images alone."""
-    images = images_of(batch)
+def as_batch(batch: Any, may_wait: bool = False) -> Batch:
+    """Images and labels, from that pair, a dict of them, or images alone.
+
+    The values of labels on a GPU are checked only if it `may_wait` for them.
+    """
+    if isinstance(batch, Mapping):
+        batch = _from_dict(batch)
+    try:
+        images = images_of(batch)
+        has_labels = isinstance(batch, tuple | list) and len(batch) > 1
+        labels = torch.as_tensor(batch[1]) if has_labels else None
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"A batch must be tensors of images and class numbers: {error}") from error
     if not images.is_floating_point():
         raise InputError(f"Batches must hold normalised float images, not {images.dtype}.")
-    if isinstance(batch, tuple | list) and len(batch) > 1:
-        return images, torch.as_tensor(batch[1]).long()
-    return images, torch.full((len(images),), UNLABELLED)
+    if labels is None:
+        return images, torch.full((len(images),), UNLABELLED)
+    return images, _class_numbers(labels, len(images), may_wait or labels.is_cpu)
+
+
+def _from_dict(batch: Mapping[Any, Any]) -> list[Any]:
+    images, labels = ([batch[k] for k in keys if k in batch] for keys in (IMAGE_KEYS, LABEL_KEYS))
+    # Labels under an unknown key must not pass for no labels.
+    if len(images) != 1 or len(labels) != min(1, len(batch) - 1):
+        raise InputError(
+            f"Can't tell the images and the labels among a batch's keys {list(batch)}. "
+            "Call them 'image' and 'label', or give (images, labels)."
+        )
+    return images + labels
+
+
+def _class_numbers(labels: Tensor, count: int, check_values: bool) -> Tensor:
+    """From numbers in a row or a column, or from one-hot rows."""
+    if labels.ndim not in (1, 2) or len(labels) != count:
+        raise InputError(f"{count} images need {count} labels, not shape {tuple(labels.shape)}.")
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        numbers = labels.float().argmax(1)
+        exact = torch.zeros_like(labels).scatter_(1, numbers[:, None], 1)
+    else:
+        labels = labels.flatten()
+        numbers = exact = labels.long()
+    if check_values and (labels != exact).any():
+        raise InputError("Labels must be whole class numbers or one-hot rows: one class an image.")
+    return numbers
 
 
 def length_of(batches: Any) -> int | None:

@@ -38,7 +38,7 @@ def fit(
 ) -> Outcome:
     """Trains a quantized or float model, and leaves it in eval mode with the best weights.
 
-    Batches are images or (images, labels); a Dataset is batched here. `settings` are the fields
+    Batches are images, (images, labels) or dicts; a Dataset is batched here. `settings` are fields
     of `Recipe` and `Hardware`. A quantized model learns from `teacher`, by default its own float
     copy, unless `distillation=0` or it starts `from_scratch`. With `state_file`, training is saved
     there as it goes, and the same call continues it. The model ends on the device it came from.

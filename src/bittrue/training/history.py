@@ -8,6 +8,7 @@ from bittrue.errors import InputError
 from bittrue.files import atomic
 
 VERSION = 1
+METRICS_FILE = "metrics.jsonl"
 PLACE = ("version", "stage", "kind", "epoch", "step")
 
 
@@ -26,16 +27,14 @@ class History:
     def __init__(self, stage: str, folder: Path | None = None, tensorboard: bool = False) -> None:
         self.stage = stage
         self.records: list[dict[str, Any]] = []
-        self.file = folder / "metrics.jsonl" if folder else None
+        self.file = folder / METRICS_FILE if folder else None
         self.events = folder / "tensorboard" / stage if folder and tensorboard else None
         self._writer: Any = None
 
     def begin(self, kept: int, step: int) -> None:
         """Drops what this stage logged after its first `kept` records, as that is done again."""
         if self.file and self.file.exists():
-            # What follows the last line break was cut off by a crash.
-            lines = self.file.read_text(encoding="utf-8").split("\n")[:-1]
-            records = [json.loads(line) for line in lines]
+            records = read_records(self.file)
             self.records = [record for record in records if record["stage"] == self.stage][:kept]
             others = [record for record in records if record["stage"] != self.stage]
             with atomic(self.file) as scratch:
@@ -57,6 +56,12 @@ class History:
     def close(self) -> None:
         if self._writer:
             self._writer.close()
+
+
+def read_records(file: Path) -> list[dict[str, Any]]:
+    # What follows the last line break was cut off by a crash.
+    lines = file.read_text(encoding="utf-8").split("\n")[:-1] if file.exists() else []
+    return [json.loads(line) for line in lines]
 
 
 def _line(record: dict[str, Any]) -> str:

@@ -19,7 +19,12 @@ from bittrue.training.display import Display, describe
 from bittrue.training.feeds import Batch, Feed
 from bittrue.training.history import History
 from bittrue.training.methods import Method, Timeline, rate_factor_of
-from bittrue.training.norms import REESTIMATION_IMAGES, freeze_norms, reestimate_norms
+from bittrue.training.norms import (
+    REESTIMATION_IMAGES,
+    freeze_norms,
+    norms_for_pass,
+    reestimate_norms,
+)
 from bittrue.training.objective import supervise
 from bittrue.training.optimizers import Updater
 from bittrue.training.schedules import rate_factor
@@ -57,6 +62,8 @@ class Trainer:
     checkpoints: Checkpoints | None = None
     print_freq: int = Logging.print_freq
     start_saw_validation: bool = False
+    data_fingerprint: str | None = None
+    """Saved with the state, which then resumes only on the same training data."""
 
     def __post_init__(self) -> None:
         self.replica = self.cluster.replicate(self.cluster.place(self.model))
@@ -70,6 +77,7 @@ class Trainer:
         self.epochs = self.recipe.epochs or 0
         self.epoch = self.recipe.start_epoch  # Counts those that are done, as does `step`.
         self.step = self.epoch * self.feed.steps
+        self._has_stepped = False
 
     def run(self, start: Score | None = None) -> Outcome:
         """Trains, and leaves the best weights in the model. `start` is its score now, if known."""
@@ -151,19 +159,29 @@ class Trainer:
         cluster, losses = self.cluster, []
         for index, (images, labels) in enumerate(batches):
             reseed(cluster.device, self.recipe.seed, self.step, index, cluster.rank)
+            # Reading labels from a GPU waits for it, which only the first step may do.
+            to_check = labels if labels.is_cpu or not self._has_stepped else None
             images, labels = (
                 cluster.place_images(images),
                 labels.to(cluster.device, non_blocking=True),
             )
             with cluster.accumulating(self.replica, index < count - 1):
-                with cluster.autocast():
-                    loss, images, logits = supervise(self.replica, images, labels, self.recipe)
+                with cluster.autocast(), norms_for_pass(self.model, self._is_leftover(images)):
+                    loss, images, logits = supervise(
+                        self.replica, images, labels, self.recipe, to_check
+                    )
                     for method in self.methods:
                         loss = method(loss, images, logits)
                 self.updater.backward(loss / count)
             tally.add(logits, labels, loss)
             losses.append(loss.detach())
         self._update(losses[0] if count == 1 else torch.stack(losses).mean())
+
+    def _is_leftover(self, images: torch.Tensor) -> bool:
+        """A single image among larger batches. Synchronised norms add other processes' to it."""
+        among_larger = self.feed.batch_images > self.cluster.world_size
+        is_shared = self.cluster.hardware.sync_bn and self.cluster.world_size > 1
+        return len(images) == 1 and among_larger and not is_shared
 
     def _update(self, loss: torch.Tensor) -> None:
         self.updater.unscale()
@@ -172,6 +190,7 @@ class Trainer:
         scheduled = rate_factor(self.recipe, self.step, self.feed.steps)
         self.updater.step(scheduled * rate_factor_of(self.methods))
         self.step += 1
+        self._has_stepped = True
         for method in self.methods:
             method.after_step(self.step)
 
@@ -197,7 +216,8 @@ class Trainer:
         has_enough = self.feed.batches * self.feed.batch_images >= REESTIMATION_IMAGES
         if norms and has_enough and not self.recipe.freeze_norms:
             reseed(self.cluster.device, self.recipe.seed, self.step)
-            batches = self.feed.head(self.epoch, REESTIMATION_IMAGES)
+            head = self.feed.head(self.epoch, REESTIMATION_IMAGES)
+            batches = (batch for batch in head if not self._is_leftover(batch[0]))
             reestimate_norms(self.candidate, norms, batches, self.cluster)
         self.cluster.share(self.candidate.buffers())
 
@@ -244,6 +264,7 @@ class Trainer:
             "epoch": self.epoch,
             "step": self.step,
             "steps_per_epoch": self.feed.steps,
+            "data": self.data_fingerprint,
             "records": len(self.history.records),
             "model": self.model.state_dict(),
             "updater": self.updater.state_dict(),
@@ -252,6 +273,11 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("data") not in (None, self.data_fingerprint):
+            raise InputError(
+                "The training images or their labels have changed since the state was saved. "
+                "Put them back, or start a new run --from this one's last checkpoint."
+            )
         if state["steps_per_epoch"] != self.feed.steps:
             raise InputError(
                 f"An epoch had {state['steps_per_epoch']} steps and now has {self.feed.steps}: "

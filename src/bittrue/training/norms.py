@@ -1,12 +1,14 @@
 """Batch-norm statistics: held still, or measured afresh."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from bittrue.errors import InputError
 from bittrue.training.cluster import Cluster
 from bittrue.training.feeds import Batch
 
@@ -18,6 +20,27 @@ def freeze_norms(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, _BatchNorm):
             module.training = False
+
+
+@contextmanager
+def norms_for_pass(model: nn.Module, frozen: bool) -> Iterator[None]:
+    """Freezes batch norm for one pass if asked, and explains its refusal of a single image."""
+    modules = model.modules() if frozen else ()
+    paused = [each for each in modules if isinstance(each, _BatchNorm) and each.training]
+    for norm in paused:
+        norm.training = False
+    try:
+        yield
+    except ValueError as error:
+        if "more than 1 value per channel" not in str(error):
+            raise
+        raise InputError(
+            "This model's batch norm has one value a channel from each image, so it can't train on "
+            "batches of one. Use a batch_size of 2 or more, or freeze_norms."
+        ) from None
+    finally:
+        for norm in paused:
+            norm.training = True
 
 
 @torch.no_grad()

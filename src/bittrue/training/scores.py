@@ -11,7 +11,7 @@ from bittrue.data.images import UNLABELLED
 from bittrue.errors import InputError
 from bittrue.training.cluster import Cluster
 from bittrue.training.feeds import as_batch
-from bittrue.training.objective import label_loss
+from bittrue.training.objective import check_labels, label_loss
 from bittrue.training.stopwatch import Stopwatch
 
 
@@ -85,8 +85,7 @@ class Scorer:
         logits, labels = logits.cpu(), as_batch(batch)[1].cpu()
         if not len(labels):
             return
-        if labels.max() >= logits.shape[1]:
-            raise InputError(f"Label {labels.max()} is beyond the {logits.shape[1]} outputs.")
+        check_labels(labels, logits)
         self.answers.append(self.tally.add(logits, labels, label_loss(logits, labels)))
 
     def score(self, cluster: Cluster | None = None) -> Score:

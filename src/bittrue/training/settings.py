@@ -91,7 +91,8 @@ class Recipe:
             raise InputError("nesterov needs the sgd optimizer and a momentum above 0.")
         if self.epochs is not None and self.start_epoch >= max(self.epochs, 1):
             raise InputError(
-                f"start_epoch {self.start_epoch} leaves none of the {self.epochs} epochs to run."
+                f"start_epoch {self.start_epoch} leaves none of the {self.epochs} epochs to run. "
+                "If a recipe set it, add --start-epoch 0."
             )
 
 

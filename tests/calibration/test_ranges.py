@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from nets import Residual, calibrated, images
@@ -82,3 +83,7 @@ def test_labels_and_generators_are_taken_and_the_mode_is_kept():
     q = bittrue.prepare(Residual().train(), images())
     bittrue.calibrate(q, ((images(seed=seed), torch.zeros(8)) for seed in range(2)))
     assert q.calibrated and q.training
+    bittrue.calibrate(q, [{"image": images(), "label": torch.zeros(8)}], calibration="minmax")
+    assert q.layers[0].quantizer.grid().scale.item() * 255 == pytest.approx(
+        np.ptp(images().numpy())
+    )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from bittrue.batches import images_of
+from bittrue.batches import from_dict, images_of
 from bittrue.data.images import UNLABELLED
 from bittrue.errors import InputError
 from bittrue.training.cluster import Cluster
@@ -19,8 +19,6 @@ from bittrue.training.seeds import reseed
 from bittrue.training.settings import Recipe, portion
 
 Batch = tuple[Tensor, Tensor]
-IMAGE_KEYS = ("image", "images", "img", "pixel_values", "input", "inputs", "x")
-LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +123,7 @@ def as_batch(batch: Any, may_wait: bool = False) -> Batch:
     The values of labels on a GPU are checked only if it `may_wait` for them.
     """
     if isinstance(batch, Mapping):
-        batch = _from_dict(batch)
+        batch = from_dict(batch)
     try:
         images = images_of(batch)
         has_labels = isinstance(batch, tuple | list) and len(batch) > 1
@@ -137,17 +135,6 @@ def as_batch(batch: Any, may_wait: bool = False) -> Batch:
     if labels is None:
         return images, torch.full((len(images),), UNLABELLED)
     return images, _class_numbers(labels, len(images), may_wait or labels.is_cpu)
-
-
-def _from_dict(batch: Mapping[Any, Any]) -> list[Any]:
-    images, labels = ([batch[k] for k in keys if k in batch] for keys in (IMAGE_KEYS, LABEL_KEYS))
-    # Labels under an unknown key must not pass for no labels.
-    if len(images) != 1 or len(labels) != min(1, len(batch) - 1):
-        raise InputError(
-            f"Can't tell the images and the labels among a batch's keys {list(batch)}. "
-            "Call them 'image' and 'label', or give (images, labels)."
-        )
-    return images + labels
 
 
 def _class_numbers(labels: Tensor, count: int, check_values: bool) -> Tensor:

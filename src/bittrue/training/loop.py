@@ -273,7 +273,7 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("data") not in (None, self.data_fingerprint):
+        if state["data"] not in (None, self.data_fingerprint):
             raise InputError(
                 "The training images or their labels have changed since the state was saved. "
                 "Put them back, or start a new run --from this one's last checkpoint."

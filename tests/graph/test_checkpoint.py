@@ -97,7 +97,7 @@ def test_only_pure_operators_can_be_named(saved, tmp_path, name):
     ("change", "message"),
     [
         (lambda header, tensors: header.update(version=99), "newer bittrue"),
-        (lambda header, tensors: tensors.pop("layers.0.quantizer.shift"), "Missing key"),
+        (lambda header, tensors: tensors.pop("layers.1.quantizer.stretch"), "Missing key"),
         (lambda header, tensors: tensors.update(extra=torch.ones(1)), "Unexpected key"),
         (lambda header, tensors: header["layers"][2].update(inputs=["head"]), "out of order"),
     ],

@@ -141,7 +141,7 @@ def test_halfway_freezes_norms_and_then_ranges(tracks):
     methods.append(bittrue.Freezing(q, halfway=True))
     driver, moved = stepper(q, methods, lr=1e-3, epochs=6, steps=1), []
     mean = q.live_norms()[0].running_mean
-    ranges = methods[0].bounds if tracks else q.layers[0].quantizer.stretch
+    ranges = methods[0].bounds if tracks else q.layers[1].quantizer.stretch
     for x, _ in batches(6):
         before = mean.clone(), ranges.detach().clone()
         step_on(q, driver, x)

@@ -118,7 +118,9 @@ class _Placement:
         if self.target.fixed_sigmoid and all(isinstance(each.op, Sigmoid) for each in writers):
             return Quantizer(replace(format, scale=1 / (format.reach + 1)), learned=False)
         capped = bounds[0] >= 0 and not format.power_of_two
-        return Quantizer(format, learned=self.learned, ceiling=bounds[1] if capped else math.inf)
+        # Learning the images' range would cost the first layer a gradient for its whole input.
+        learned = self.learned and any(each.inputs for each in writers)
+        return Quantizer(format, learned=learned, ceiling=bounds[1] if capped else math.inf)
 
     def keep(self, layer: Layer, bits: int | None) -> None:
         op = layer.clip or layer.op

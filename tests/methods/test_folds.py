@@ -93,8 +93,9 @@ def test_bounds_move_a_thousandth_of_the_way_before_they_are_used():
     grid = q.layers[0].quantizer.grid()
     torch.testing.assert_close(grid.scale, (high - low) / 255)
     assert grid.zero_point == (-low / grid.scale).round()
+    before = grid.scale.clone()
     q.eval()(1000 * x)
-    assert q.layers[0].quantizer.grid().scale == grid.scale
+    assert q.layers[0].quantizer.grid().scale == before
 
 
 def test_a_shared_range_covers_all_its_writers():

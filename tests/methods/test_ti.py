@@ -128,7 +128,7 @@ def test_bias_calibration_closes_a_twentieth_of_the_gap_a_batch():
 
 def test_bias_calibration_tracks_ranges():
     q = for_ti()
-    before = q.layers[0].quantizer.grid().scale.detach()
+    before = q.layers[0].quantizer.grid().scale.clone()
     bittrue.calibrate_biases(q, [4 * images()] * 2)
     assert q.layers[0].quantizer.grid().scale > before
     assert not any(each.observer for each in q.quantizers())

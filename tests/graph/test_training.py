@@ -142,6 +142,8 @@ def test_ranges_learn_only_when_asked(ranges, moved):
     before = [each.grid().scale.clone() for each in q.quantizers()]
     train_steps(q)
     same = [torch.equal(a, b.grid().scale) for a, b in zip(before, q.quantizers(), strict=True)]
+    shifts = [each for name, each in q.named_parameters() if name.endswith("shift")]
+    assert (bool(shifts) and all(shifts)) == moved
     assert same[0], "The images' range is never learned"
     assert sum(same[1:]) <= 2 if moved else all(same)  # A ReLU6's range may rest at 6.
 

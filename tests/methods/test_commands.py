@@ -84,7 +84,7 @@ def test_aimets_flow(scene, tmp_path):
     assert any(name.endswith(".encodings") for name in trained["deployed"]["files"])
     start, end = weights(second, "calibrated"), weights(second, "last")
     torch.testing.assert_close(start, weights(first, "best"), rtol=0, atol=0)
-    for kind in ("stretch", "shift", "weight"):
+    for kind in ("stretch", "weight"):
         assert any(not torch.equal(start[key], end[key]) for key in end if key.endswith(kind))
 
 

@@ -143,7 +143,7 @@ def test_ranges_learn_only_when_asked(ranges, moved):
     train_steps(q)
     same = [torch.equal(a, b.grid().scale) for a, b in zip(before, q.quantizers(), strict=True)]
     shifts = [each for name, each in q.named_parameters() if name.endswith("shift")]
-    assert (bool(shifts) and all(shifts)) == moved
+    assert any(shifts) == moved  # Only a range that clips something has a reason to shift.
     assert same[0], "The images' range is never learned"
     assert sum(same[1:]) <= 2 if moved else all(same)  # A ReLU6's range may rest at 6.
 

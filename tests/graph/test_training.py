@@ -16,9 +16,12 @@ from nets import (
 )
 from torch import nn
 
-from bittrue.graph import lean
+from bittrue.graph import fused, lean
 from bittrue.graph.activation import Activation
 from bittrue.graph.operators.moves import MaxPool
+from bittrue.numerics import activations
+from bittrue.numerics.activations import Site, quantize
+from bittrue.numerics.formats import Format
 
 
 def bytes_kept(model, x):
@@ -77,8 +80,48 @@ def test_inputs_rebuilt_from_bytes_give_plain_autograds_gradients(activation, mo
         return torch.autograd.grad(q.train()(images()).square().sum(), list(q.parameters()))
 
     found = gradients()
-    monkeypatch.setattr(lean, "_as_bytes", lambda x: None)
+    monkeypatch.setattr(lean, "fits_bytes", lambda x: False)
     torch.testing.assert_close(found, gradients(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [8, 47])  # The second is large enough to be compiled.
+def test_a_norm_fused_with_its_quantizer_is_the_plain_one(size):
+    site = Site(torch.tensor([0.25, 0, 15, 0], requires_grad=True), Format(bits=4, low=0, high=15))
+    x, upstream = torch.randn(2, 3, 6, size, size) * 3 + 1
+    x.requires_grad_()
+    plain = nn.BatchNorm2d(6, eps=1e-3, momentum=0.3)
+    nn.init.normal_(plain.weight)
+    nn.init.normal_(plain.bias)
+    ours = copy.deepcopy(plain)
+
+    expected, found = quantize(plain(x), site).values, fused.normalize(ours, x * 1, site).values
+    assert (found != expected).sum() <= 2  # Only on a tie.
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict())
+    wanted, got = (
+        torch.autograd.grad(values, (x, site.limits, *norm.parameters()), upstream)
+        for values, norm in ((expected, plain), (found, ours))
+    )
+    for theirs, own in zip(wanted, got, strict=True):
+        assert (own - theirs).norm() < 2**-10 * theirs.norm()  # The precision of float16.
+
+
+@pytest.mark.parametrize("bits", ["w8a8", "w4a4"])
+def test_overwriting_never_touches_what_another_layer_reads(bits, monkeypatch):
+    def forward(net, x):
+        x, y = net.first(x), net.second(x)
+        x = F.silu(x) + x + F.hardswish(y)
+        return net.head((x + net.third(x)).mean((2, 3)))
+
+    parts = {"first": conv_bn(3, 4), "second": conv_bn(3, 4), "third": conv_bn(4, 4)}
+    q = calibrated(Net(forward, head=nn.Linear(4, 5), **parts), bits=bits).train()
+
+    def gradients():
+        return torch.autograd.grad(q(images()).square().sum(), list(q.parameters()))
+
+    found = gradients()
+    for module in (activations, fused):
+        monkeypatch.setattr(module, "stored", lambda result, source, overwrite: result)
+    torch.testing.assert_close(found, gradients(), rtol=0, atol=0)
 
 
 def test_lean_max_pooling_has_the_usual_gradient():

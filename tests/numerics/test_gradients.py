@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from bittrue.numerics.activations import RESIDUE_UNITS, decode, pack_limits, quantize_in_place
+from bittrue.numerics.activations import RESIDUE_UNITS, Site, decode, pack_limits, quantize
 from bittrue.numerics.compiled import MIN_FUSED_SIZE, kernel
 from bittrue.numerics.formats import Format
 from bittrue.numerics.weights import quantize_weight
@@ -29,22 +29,23 @@ def leaves(*values):
 def test_activations_match_plain_autograd(shape, bits, zero_point, layout):
     torch.manual_seed(bits)
     top = 2**bits - 1
-    start = (torch.randn(shape).contiguous(memory_format=layout), 3.0 / top)
-    start += (float(-zero_point), float(top - zero_point))
+    steps = torch.randn(shape).contiguous(memory_format=layout) * top / 3
+    # A stored residue cannot tell whether a value just at a tie was clipped.
+    steps = steps.round() + 0.98 * (steps - steps.round())
+    start = (steps * 3.0 / top, 3.0 / top, float(-zero_point))
     upstream = torch.randn(shape)
 
-    x, scale, low, high = plain = leaves(*start)
-    expected = rounded(torch.clamp(x / scale, low, high)) * scale
+    x, scale, low = plain = leaves(*start)
+    expected = rounded(torch.clamp(rounded(x / scale), low - 1e-3, low + top + 1e-3)) * scale
     expected.backward(upstream)
-    x, scale, low, high = fused = leaves(*start)
-    limits = pack_limits(scale, low, high)
-    result = quantize_in_place(x * 1, limits, Format(bits=bits, low=0, high=top))
+    x, scale, low = fused = leaves(*start)
+    limits = pack_limits(scale, low, low + top)
+    result = quantize(x * 1, Site(limits, Format(bits=bits, low=0, high=top)), overwrite=True)
     result.values.backward(upstream)
 
     assert torch.equal(result.values, expected)
     torch.testing.assert_close(fused[0].grad, plain[0].grad)
     torch.testing.assert_close(fused[2].grad, plain[2].grad, rtol=1e-4, atol=1e-5)
-    torch.testing.assert_close(fused[3].grad, plain[3].grad, rtol=1e-4, atol=1e-5)
     # Residues are stored to half a unit, and those errors add up as a random walk.
     stored = 2 * upstream.norm() / RESIDUE_UNITS
     summed = 1e-6 * top * upstream.norm()
@@ -78,11 +79,12 @@ def test_weights_match_plain_autograd(shape, bits):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-5 * half * 10)
 
 
-def test_a_bias_added_by_the_quantizer_is_as_one_added_before():
-    limits, format = torch.tensor([0.05, -20, 43, 0]), Format(bits=6, low=0, high=63)
-    x, bias = leaves(torch.randn(SHAPES[0]), torch.randn(SHAPES[0][1]))
-    fused = quantize_in_place(x * 1, limits, format, bias).values
-    plain = quantize_in_place(x + bias[:, None, None], limits, format).values
+@pytest.mark.parametrize("shape", [SHAPES[0], SHAPES[0][1:2]])
+def test_what_the_quantizer_adds_is_as_if_added_before(shape):
+    site = Site(torch.tensor([0.05, -20, 43, 0]), Format(bits=6, low=0, high=63))
+    x, bias = leaves(torch.randn(SHAPES[0]), torch.randn(shape))
+    fused = quantize(x, site, bias).values
+    plain = quantize(x + (bias if bias.ndim > 1 else bias[:, None, None]), site).values
     assert torch.equal(fused, plain)
     grads = (torch.autograd.grad(each.square().sum(), (x, bias)) for each in (fused, plain))
     torch.testing.assert_close(*grads)

@@ -131,7 +131,7 @@ def _observe(
 ) -> int:
     """Shows `note` each layer's float output, and returns the number of images."""
     by_effect = settings.calibration == "full" and "output_ranges" not in settings.calibration_skip
-    readers, total = find_readers(list(q.layers)), 0
+    readers, total = find_readers(q.layers), 0
 
     def step(layer: Layer, *inputs: Tensor) -> Tensor:
         result = layer.in_float(*inputs)

@@ -84,6 +84,6 @@ def _readers(q: QuantizedModel, layer: Layer) -> list[Layer]:
     """The layers that compute on a tensor, past those that only move it or round it again."""
     return [
         each
-        for reader in find_readers(list(q.layers))[layer.name]
+        for reader in find_readers(q.layers)[layer.name]
         for each in (_readers(q, reader) if isinstance(reader.op, Move | Identity) else [reader])
     ]

@@ -1,6 +1,7 @@
 """Merges batch norms and ReLUs into the layer before them, as runtimes do."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from bittrue.graph.activation import Activation
 from bittrue.graph.layer import Constant, Layer
@@ -16,7 +17,7 @@ def operands(layer: Layer) -> tuple[str, ...]:
     return layer.inputs[1:] if isinstance(layer.op, Foreign) else layer.inputs
 
 
-def find_readers(layers: list[Layer]) -> dict[str, list[Layer]]:
+def find_readers(layers: Iterable[Layer]) -> dict[str, list[Layer]]:
     readers = defaultdict(list)
     for layer in layers:
         for name in operands(layer):

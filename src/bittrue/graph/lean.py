@@ -1,20 +1,21 @@
 """Operators in training that keep their input's bytes, and rebuild it in the backward pass."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
-from bittrue.graph.activation import Activation
 from bittrue.graph.layer import real
-from bittrue.graph.operators.pointwise import Pointwise
 from bittrue.graph.operators.weighted import Product
-from bittrue.numerics.activations import Simulated, decode, decoded
-from bittrue.numerics.compiled import channels_innermost, dense, flat, kernel, laid_out, shaped
+from bittrue.numerics.activations import Simulated, decode
+
+
+def fits_bytes(x: Tensor | Simulated) -> TypeGuard[Simulated]:
+    return isinstance(x, Simulated) and x.format.bits <= 8
 
 
 def _as_bytes(x: Tensor | Simulated) -> tuple[Tensor, Tensor] | None:
-    if isinstance(x, Simulated) and x.format.bits <= 8 and torch.is_grad_enabled():
+    if fits_bytes(x) and torch.is_grad_enabled():
         return x.bytes(), x.limits.detach()
     return None
 
@@ -62,39 +63,3 @@ class _Multiply(torch.autograd.Function):
         grad_a = (grad * b).sum_to_size(a.shape)
         times_a = a.mul_(grad) if a.shape == grad.shape else a * grad
         return grad_a, times_a.sum_to_size(b.shape), None, None, None, None
-
-
-def activate(layer: Activation, x: Tensor | Simulated) -> Tensor:
-    if kept := _as_bytes(x):
-        arrange = channels_innermost if layer.has_channels else dense
-        values = arrange(real(x))
-        return _Activate.apply(values, layer.op, layer.gains, laid_out(kept[0], values), kept[1])
-    return layer.compute(real(x))
-
-
-@kernel
-def _activate(x: Tensor, op: Pointwise, gains: Tensor) -> Tensor:
-    return (op(x * gains[0]) * gains[1]).to(x.dtype)
-
-
-@kernel
-def _activation_gradient(
-    grad: Tensor, op: Pointwise, gains: Tensor, codes: Tensor, limits: Tensor
-) -> Tensor:
-    slope = op.slope(decoded(codes, limits) * gains[0])
-    return (grad * slope * gains[0] * gains[1]).to(grad.dtype)
-
-
-class _Activate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, op: Pointwise, gains: Tensor, *kept: Tensor) -> Tensor:
-        ctx.op = op
-        ctx.save_for_backward(gains, *kept)
-        return shaped(_activate(flat(x).view(-1, gains.shape[1]), op, gains), x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gains, codes, limits = ctx.saved_tensors
-        rows = (flat(each).view(-1, gains.shape[1]) for each in (laid_out(grad, codes), codes))
-        result = _activation_gradient(next(rows), ctx.op, gains, next(rows), limits)
-        return shaped(result, codes), None, None, None, None

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.graph import folds, lean
+from bittrue.graph import folds, fused, lean
 from bittrue.graph.activation import Activation
-from bittrue.graph.layer import Layer, by_channel, real
-from bittrue.graph.operators.arithmetic import Mul
+from bittrue.graph.fusion import find_readers
+from bittrue.graph.layer import Layer, real
+from bittrue.graph.operators.arithmetic import Add, Mul
 from bittrue.graph.operators.moves import Dropout, Move
 from bittrue.graph.weighted import Weighted
-from bittrue.numerics.activations import Simulated, pack_limits, quantize_in_place
+from bittrue.numerics.activations import Simulated, Site, pack_limits, quantize
 from bittrue.numerics.bias import narrow_bias
-from bittrue.numerics.quantizer import MIN_SCALE, learned_grid, straight_through
+from bittrue.numerics.quantizer import MIN_SCALE, Quantizer, learned_grid, straight_through
 from bittrue.numerics.together import together
 from bittrue.numerics.weights import quantize_weight
 
@@ -31,6 +32,7 @@ class Simulation:
     def __init__(self, layers: Sequence[Layer], device: torch.device) -> None:
         autocast = torch.is_autocast_enabled(device.type)
         self.dtype = torch.get_autocast_dtype(device.type) if autocast else torch.float32
+        self.readers = find_readers(layers)
         outputs = (layer.quantizer for layer in layers)
         self.limits = together(_limits, {each: each.state() for each in outputs if each})
         weights = {
@@ -45,33 +47,51 @@ class Simulation:
         self.factors = together(folds.weight_factors, arguments)
 
     def __call__(self, layer: Layer, *inputs: Signal) -> Signal:
+        site, x = self._site(layer), inputs[0] if inputs else None
         if isinstance(layer, Weighted) and layer in self.factors:
-            return self._output(layer, *self._weighted(layer, *inputs))
-        if isinstance(layer, Activation):
-            return self._output(layer, lean.activate(layer, *inputs))
+            return self._weighted(layer, *inputs)
+        if site and isinstance(layer, Activation) and x is not None and lean.fits_bytes(x):
+            is_private = x.codes is not None and len(self.readers[layer.inputs[0]]) == 1
+            return fused.activate(layer, x, site, overwrite=is_private)
         if isinstance(layer.op, Mul):
             return self._output(layer, lean.multiply(*inputs))
-        result = layer.compute(*map(real, inputs))
-        if isinstance(layer.op, Move):
-            (x,) = inputs
-            on_grid = isinstance(x, Simulated) and not isinstance(layer.op, Dropout)
-            return x._replace(values=result, codes=None) if on_grid else result  # type: ignore[union-attr]
-        owned = layer.op.overwritable or layer.quantizer is None
-        return self._output(layer, result if owned else result.clone())
+        values = [real(each) for each in inputs]
+        if site and isinstance(layer.op, Add) and values[0].shape == values[1].shape:
+            return quantize(values[0], site, values[1])
+        result = layer.compute(*values)
+        if isinstance(layer.op, Move) and isinstance(x, Simulated):
+            on_grid = not isinstance(layer.op, Dropout)
+            return x._replace(values=result, codes=None) if on_grid else result
+        return self._output(layer, result)
 
-    def _weighted(self, layer: Weighted, x: Signal) -> tuple[Tensor, Tensor | None]:
-        """The layer's result, less the bias if that is still to be added."""
+    def _site(self, layer: Layer) -> Site | None:
+        """Where the layer's result is rounded, if nothing has to happen to it before that."""
+        quantizer = layer.quantizer
+        if quantizer is None or quantizer.observer or quantizer.delayed or layer.separate_clip:
+            return None
+        return self._site_of(layer, quantizer)
+
+    def _site_of(self, layer: Layer, quantizer: Quantizer) -> Site:
+        # These readers compute a gradient. A sum or a move may hand on one that it shares.
+        readers = self.readers[layer.name]
+        owns = any(isinstance(x, Weighted | Activation) or isinstance(x.op, Mul) for x in readers)
+        return Site(self.limits[quantizer][0], quantizer.format, owns)
+
+    def _weighted(self, layer: Weighted, x: Signal) -> Signal:
         assert layer.weight_quantizer is not None
-        (factors, bias), norm = self.factors[layer], layer.updating_norm
+        (factors, bias), norm, site = self.factors[layer], layer.updating_norm, self._site(layer)
         format = layer.weight_quantizer.format
         weight = quantize_weight(layer.weight, factors, format, self.dtype)
         if norm and folds.applies_norm(layer):
             if not layer.gain_scales_grid:
                 weight = folds.spare_vanishing_channels(layer, weight)
-            return norm(lean.product(layer.op, x, weight, layer.bias)), None
+            product = lean.product(layer.op, x, weight, layer.bias)
+            if site and fused.can_normalize(norm, product):
+                return fused.normalize(norm, product, site)
+            return self._output(layer, norm(product))
         if norm and layer.fold == "two-conv":
             product = lean.product(layer.op, x, weight, None)
-            return folds.corrected_by_batch(layer, norm, x, product), None
+            return self._output(layer, folds.corrected_by_batch(layer, norm, x, product))
         if layer.target.bias == "narrow" and isinstance(x, Simulated):
             step = (x.limits[0] * factors[:, 1]).detach().clamp(min=MIN_SCALE**2)
             codes = narrow_bias(bias.detach(), step, format, x.format)
@@ -81,22 +101,19 @@ class Simulation:
             with torch.no_grad():
                 value = layer.op(real(x), weight, bias)
             # Learned ranges get a zero gradient, because DDP waits for one.
-            return straight_through(layer.compute(real(x)) + 0 * factors.sum(), value), None
-        if weight.is_cpu or layer.quantizer is None:
-            return lean.product(layer.op, x, weight, bias), None
-        # On a GPU, adding the bias would be a pass of its own. The quantizer does it for nothing.
-        return lean.product(layer.op, x, weight, None), bias
+            in_float = layer.compute(real(x)) + 0 * factors.sum()
+            return self._output(layer, straight_through(in_float, value))
+        if site and not weight.is_cpu:
+            # On a GPU, adding the bias would be a pass of its own. The quantizer does it for free.
+            return quantize(lean.product(layer.op, x, weight, None), site, bias, overwrite=True)
+        return self._output(layer, lean.product(layer.op, x, weight, bias))
 
-    def _output(self, layer: Layer, result: Tensor, bias: Tensor | None = None) -> Signal:
+    def _output(self, layer: Layer, result: Tensor) -> Signal:
         quantizer, clip = layer.quantizer, layer.separate_clip
-        if bias is not None and (
-            quantizer is None or clip or quantizer.observer or quantizer.delayed
-        ):
-            result, bias = result + by_channel(bias, result.ndim).to(result.dtype), None
         if quantizer and quantizer.observer:
             quantizer.observer(result.detach())
             self.limits[quantizer] = _limits(*quantizer.state())
         if quantizer is None or quantizer.delayed:
             return layer.clip(result) if layer.clip else result
-        (limits,) = self.limits[quantizer]
-        return quantize_in_place(clip(result) if clip else result, limits, quantizer.format, bias)
+        site = self._site_of(layer, quantizer)
+        return quantize(clip(result) if clip else result, site, overwrite=layer.op.overwritable)

@@ -13,6 +13,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # On a CPU, tensors smaller than this stay in cache and gain nothing from fusion.
 MIN_FUSED_SIZE = 2**15
 MAX_VARIANTS = 256
+OPTIONS: dict[str, Any] = {
+    # Otherwise the first size seen would decide for all whether to use threads.
+    "cpp.dynamic_threads": True,
+    # Otherwise a long formula is split into two passes, with a tensor between them.
+    "realize_reads_threshold": 100,
+    "realize_acc_reads_threshold": 100,
+    "realize_opcount_threshold": 1000,
+}
 
 _can_compile = True
 
@@ -24,9 +32,7 @@ def kernel(function: Function) -> Function:
     def compiled() -> Callable[..., Any]:
         # It warns that CUDA is missing, also when it compiles for the CPU.
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
-        # Without dynamic threads, the first size seen would decide for all whether to use them.
-        options: dict[str, Any] = {"cpp.dynamic_threads": True}
-        fused = torch.compile(function, dynamic=True, fullgraph=True, options=options)
+        fused = torch.compile(function, dynamic=True, fullgraph=True, options=OPTIONS)
         # Each rounding and type is a variant, and PyTorch gives up after eight.
         return torch._dynamo.config.patch(recompile_limit=MAX_VARIANTS)(fused)
 

@@ -3,9 +3,9 @@
 import ast
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -35,18 +35,25 @@ class Option:
 
     @property
     def choices(self) -> list[str]:
-        literals = [kind for kind in self.kinds if get_origin(kind) is Literal]
-        return [str(choice) for kind in literals for choice in get_args(kind)]
+        return [choice for kind in self.kinds for choice in _choices(kind)]
 
     def parse(self, value: Any) -> Any:
         """Gives a flag's text or a YAML value the field's type."""
         for kind in self.kinds:
+            if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+                return from_keywords(kind, {field_name(key): each for key, each in value.items()})
             with suppress(ValueError, TypeError):
                 return _convert(value, kind)
         if self.choices:
-            raise unknown(self.name, str(value), self.choices)
+            items = value if isinstance(value, list | tuple) else _split(str(value), str)
+            wrong = next((each for each in items if each not in self.choices), value)
+            raise unknown(self.name, str(wrong), self.choices)
         kinds = [kind for kind in self.kinds if kind is not NoneType]
         raise InputError(f"{self.name} must be {' or '.join(map(_wording, kinds))}, not {value!r}.")
+
+
+def field_name(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
 
 
 @cache
@@ -79,11 +86,18 @@ def build(settings: type[T], values: Mapping[str, Any]) -> T:
     return settings(**{option.field: option.parse(values[option.name]) for option in given})
 
 
+def names(*groups: type) -> set[str]:
+    return {option.name for settings in groups for option in options(settings)}
+
+
+def refuse_unknown(given: Iterable[str], *groups: type) -> None:
+    for name in sorted(set(given) - names(*groups)):
+        raise unknown("setting", name, names(*groups))
+
+
 def from_keywords(settings: type[T], values: Mapping[str, Any]) -> T:
     """Makes `settings` from a function's keywords, which must all be its own."""
-    names = [option.name for option in options(settings)]  # type: ignore[arg-type]
-    for name in sorted(values.keys() - names):
-        raise unknown("setting", name, names)
+    refuse_unknown(values, settings)
     return build(settings, values)
 
 
@@ -124,7 +138,15 @@ def _split(text: str, kind: Any) -> list[str]:
     return re.split(r"[,x\s]+" if kind in (int, float) else r"\s*,\s*", text.strip("[]() "))
 
 
+def _choices(kind: Any) -> list[str]:
+    if get_origin(kind) in (tuple, list):
+        return _choices(get_args(kind)[0])
+    return [str(choice) for choice in get_args(kind)] if get_origin(kind) is Literal else []
+
+
 def _wording(kind: Any) -> str:
+    if is_dataclass(kind):
+        return "keys and values"
     if get_origin(kind) is dict:
         return "pairs written KEY=VALUE"
     if get_origin(kind) in (tuple, list):

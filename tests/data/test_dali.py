@@ -5,8 +5,9 @@ import torch
 from PIL import Image
 
 from bittrue.data.loader import Loader
+from bittrue.data.memory import synthetic
 from bittrue.data.settings import DataSettings
-from bittrue.data.splits import open_for_evaluation, synthetic
+from bittrue.data.splits import open_for_evaluation
 from bittrue.errors import InputError
 from bittrue.preprocessing import Preprocessing
 

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from bittrue.data.loader import Loader
+from bittrue.data.memory import synthetic
 from bittrue.data.settings import DataSettings
-from bittrue.data.splits import open_data, open_for_evaluation, synthetic
+from bittrue.data.splits import open_data, open_for_evaluation
 from bittrue.errors import InputError
 from bittrue.preprocessing import Preprocessing
 
@@ -142,7 +143,7 @@ def test_cuda_gives_the_same_batches(images, everything):
 @pytest.mark.heavy
 def test_an_abandoned_epoch_lets_the_process_end():
     script = (
-        "from bittrue.data.loader import *; from bittrue.data.splits import synthetic\n"
+        "from bittrue.data.loader import *; from bittrue.data.memory import synthetic\n"
         "batches = iter(Loader(synthetic(), Preprocessing(), batch_size=64)); next(batches)"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)

@@ -4,7 +4,8 @@ import torch
 from torch.utils.data import TensorDataset
 from torchvision import datasets, transforms
 
-from bittrue.data.splits import from_dataset, open_data, open_for_evaluation, synthetic
+from bittrue.data.memory import from_dataset, synthetic
+from bittrue.data.splits import open_data, open_for_evaluation
 from bittrue.errors import InputError
 
 

@@ -44,7 +44,7 @@ def verified(q, x, folder):
         ("qnn", "w4a16", False),
         ("executorch", "w8a8", True),
         ("executorch", "ternary-a8", True),
-        *(("qonnx", bits, True) for bits in ("w8a8", "w3a5", "binary-a2", "shift2-a4")),
+        *(("qonnx", bits, True) for bits in ("w8a8", "w3a5", "binary-a2", "w1a1", "shift2-a4")),
     ],
 )
 def test_a_trained_network_runs_on_integer_kernels(target, bits, bit_true, tmp_path):
@@ -135,6 +135,16 @@ def test_qonnx_executes_only_the_levels_and_keeps_finns_rules(bits, levels, tmp_
         if each.op_type == "Quant":
             signed = onnx.helper.get_node_attr_value(each, "signed")
             assert (producers.get(each.input[0]) == "Relu") == (not signed)
+
+
+def test_one_bit_activations_are_signs_unless_they_follow_a_relu(tmp_path):
+    layers = [conv_bn(3, 4), nn.Hardtanh(), conv_bn(4, 4), nn.ReLU(), conv_bn(4, 4), conv_bn(4, 4)]
+    q = calibrated(nn.Sequential(*layers), target="qonnx", bits="w1a1")
+    train_steps(q)
+    assert verified(q, images(), tmp_path).bit_true
+    file = open_file(tmp_path / "model.onnx")
+    executed = file.run(images(1).numpy(), ("0.0.centred", "2.0.centred"))
+    assert [set(np.unique(each)) for each in executed] == [{-1, 1}, {0, 1}]
 
 
 @pytest.mark.parametrize("target", ["openvino", "qnn", "executorch", "qonnx", "tidl-pow2"])

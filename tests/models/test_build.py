@@ -5,7 +5,8 @@ import torch
 import torchvision
 
 from bittrue.errors import InputError
-from bittrue.models.build import build_model, imagenet_names, imagenet_wordnet_ids
+from bittrue.models.build import build_model
+from bittrue.models.imagenet import imagenet_names, imagenet_wordnet_ids
 from bittrue.models.settings import ModelSettings
 from bittrue.preprocessing import Preprocessing
 

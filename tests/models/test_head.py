@@ -4,7 +4,7 @@ import torchvision
 from torch import nn
 
 from bittrue.errors import InputError
-from bittrue.models.build import replace_head
+from bittrue.models.head import replace_head
 
 EXAMPLE = torch.ones(1, 3, 32, 32)
 

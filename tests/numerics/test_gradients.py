@@ -29,14 +29,11 @@ def leaves(*values):
 def test_activations_match_plain_autograd(shape, bits, zero_point, layout):
     torch.manual_seed(bits)
     top = 2**bits - 1
-    steps = torch.randn(shape).contiguous(memory_format=layout) * top / 3
-    # A stored residue cannot tell whether a value just at a tie was clipped.
-    steps = steps.round() + 0.98 * (steps - steps.round())
-    start = (steps * 3.0 / top, 3.0 / top, float(-zero_point))
+    start = (torch.randn(shape).contiguous(memory_format=layout), 3.0 / top, float(-zero_point))
     upstream = torch.randn(shape)
 
     x, scale, low = plain = leaves(*start)
-    expected = rounded(torch.clamp(rounded(x / scale), low - 1e-3, low + top + 1e-3)) * scale
+    expected = rounded(torch.clamp(x / scale, low, low + top)) * scale
     expected.backward(upstream)
     x, scale, low = fused = leaves(*start)
     limits = pack_limits(scale, low, low + top)

@@ -36,6 +36,8 @@ def test_a_users_target_as_editors_save_it(encoding, tmp_path):
             "needs activations that round to even",
         ),
         ("[1, 2", "not valid"),
+        ("bias: float\nBias: int32", "bias twice"),
+        ("weights: {per-channel: [conv, depthwize]}", "Did you mean depthwise"),
         ("", "keys and values"),
     ],
 )

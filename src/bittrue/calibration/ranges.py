@@ -10,6 +10,11 @@ from bittrue.numerics.quantizer import Grid, covering_grid
 
 
 def activation_grid(seen: Histogram, format: Format, settings: CalibrationSettings) -> Grid:
+    if format.levels:
+        # The mean magnitude has the least squared error, and the extremes would have far more.
+        lower, upper, counts = seen.bins()
+        mean = (lower + upper).abs() @ counts / (2 * counts.sum())
+        return covering_grid(format, -mean, mean)
     if settings.calibration == "percentile":
         return covering_grid(format, *_percentiles(seen, settings.percentile))
     if settings.calibration == "minmax":

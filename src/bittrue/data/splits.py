@@ -6,9 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bittrue.data.images import ImageSet as ImageSet
-from bittrue.data.memory import from_dataset as from_dataset
-from bittrue.data.memory import synthetic as synthetic
+from bittrue.data.images import ImageSet
 from bittrue.data.order import generator
 from bittrue.data.settings import DEFAULTS, DataSettings
 from bittrue.data.sources import read_source

@@ -24,8 +24,6 @@ from bittrue.options import from_keywords
 
 OPSETS = range(9, 26)
 _OTHER_WRITERS = {"integer": ClipWriter, "qonnx": QonnxWriter}
-# Only trying tells which float operators these take.
-_PICKY = ("qnn", "executorch")
 # What has TIDL take the ranges from the file, rather than calibrate its own.
 IMPORT_SETTINGS = {
     "integer": {
@@ -61,7 +59,8 @@ def check_deployable(q: QuantizedModel, settings: ExportSettings) -> None:
     """Refuses now what could not be exported or verified once `q` is trained."""
     require_runtime(q.target)
     _check(q, settings)
-    if q.target.runtime in _PICKY and q.float_layers():
+    # Only trying tells which shapes the HTP takes, and which float operators ExecuTorch does.
+    if q.target.runtime == "qnn" or (q.target.runtime == "executorch" and q.float_layers()):
         _rehearse(q, settings)
 
 
@@ -76,9 +75,9 @@ def _rehearse(q: QuantizedModel, settings: ExportSettings) -> None:
         open_content(_main_file(q, settings)).census()
     except RunError as error:
         in_float = ", ".join(q.float_operators()[:5])
+        clue = in_float and f", whose float layers begin with {in_float}"
         raise InputError(
-            f"The target {q.target.name} cannot run this model, whose float layers begin with "
-            f"{in_float}. {error}"
+            f"The target {q.target.name} cannot run this model{clue}. {error}"
         ) from error
 
 

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 
 from bittrue.errors import InputError
 from bittrue.graph.model import QuantizedModel
+from bittrue.options import from_keywords
 from bittrue.preprocessing import Preprocessing
-from bittrue.targets.load import target_from
 from bittrue.targets.target import Target
 
 VERSION = 1
@@ -42,4 +42,4 @@ class Metadata:
             json.loads(entries.get(key, "null")) for key in ("classes", "preprocessing")
         )
         preprocessing = preprocessing and Preprocessing(**preprocessing)
-        return Metadata(target_from(ours["target"]), ours["bits"], classes, preprocessing)
+        return Metadata(from_keywords(Target, ours["target"]), ours["bits"], classes, preprocessing)

@@ -24,8 +24,9 @@ from bittrue.graph.scheme import Scheme
 from bittrue.graph.weighted import Weighted
 from bittrue.numerics.formats import Format
 from bittrue.numerics.quantizer import Quantizer
+from bittrue.options import from_keywords
 from bittrue.preprocessing import Preprocessing
-from bittrue.targets.load import target_from
+from bittrue.targets.target import Target
 
 VERSION = 1
 KEY = "bittrue"
@@ -76,7 +77,7 @@ def load(path: str | Path) -> QuantizedModel:
                 setattr(layers[-1], name, getattr(layers[holder], part))
         _check_order(layers)
         preprocessing = header["preprocessing"] and Preprocessing(**header["preprocessing"])
-        scheme, target = Scheme(**header["scheme"]), target_from(header["target"])
+        scheme, target = Scheme(**header["scheme"]), from_keywords(Target, header["target"])
         q = QuantizedModel(layers, scheme, target, header["classes"], preprocessing)
         q.load_state_dict(tensors, strict=True)
         q.origins = {name: (key, shape) for name, (key, shape) in header["origins"].items()}

@@ -29,8 +29,10 @@ class Bits:
                 f"{', '.join(LEVEL_SETS)} or float."
             )
         weights, levels, activations = match.groups()
-        if not all(2 <= int(bits) <= 16 for bits in (weights, activations) if bits):
-            raise InputError(f"Bits {text!r}: widths go from 2 to 16. One-bit weights are binary.")
+        if not all(1 <= int(bits) <= 16 for bits in (weights, activations) if bits):
+            raise InputError(f"Bits {text!r}: widths go from 1 to 16.")
+        if weights and int(weights) == 1:
+            weights, levels = None, "binary"
         level_bits = {"binary": 1, "ternary": 2, "shift1": 3, "shift2": 3}.get(levels)
         return Bits(
             int(weights) if weights else level_bits,

@@ -81,6 +81,10 @@ def weight_format(bits: Bits, target: Target) -> Format:
 def activation_format(
     bits: int, non_negative: bool, target: Target, without_zero_point: bool = False
 ) -> Format:
+    if bits == 1 and not non_negative:
+        return Format.of_levels("binary")
+    if bits == 1:
+        return Format(bits=1, low=0, high=1, signed=False)
     rules, half = target.activations, 2 ** (bits - 1)
     if without_zero_point:
         rules = replace(rules, symmetric=True, signed=rules.signed or not non_negative)

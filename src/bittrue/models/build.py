@@ -7,11 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.errors import InputError
-from bittrue.models.head import count_outputs, find_head
-from bittrue.models.head import replace_head as replace_head
+from bittrue.models.head import count_outputs, find_head, replace_head
 from bittrue.models.imagenet import IMAGENET_CLASSES
-from bittrue.models.imagenet import imagenet_names as imagenet_names
-from bittrue.models.imagenet import imagenet_wordnet_ids as imagenet_wordnet_ids
 from bittrue.models.settings import ModelSettings
 from bittrue.models.sources import create
 from bittrue.models.weights import initialise, load_weights, read_weights, unwrapped

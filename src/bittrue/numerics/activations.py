@@ -12,7 +12,7 @@ from torch import Tensor
 from bittrue.numerics.compiled import channels_innermost, dense, flat, kernel, laid_out, shaped
 from bittrue.numerics.formats import Format, to_codes
 
-# Rounding moves a value by half a step at most, so a larger residue marks a clipped one.
+# Rounding moves a value by half a step at most, which leaves two residues to mark clipping.
 RESIDUE_UNITS, CLIPPED = 252, 127
 
 
@@ -54,7 +54,10 @@ def rounded(values: Tensor, limits: Tensor, rounding: str) -> tuple[Tensor, Tens
     scale, low, high, _ = limits
     steps = values / scale
     codes = to_codes(steps, low, high, rounding)
-    residue = ((codes - steps) * RESIDUE_UNITS).round().clamp(-CLIPPED, CLIPPED)
+    # Only between the two levels of a sign can a value move by more than half a step.
+    moved = (codes - steps).clamp(-0.5, 0.5) if rounding == "sign" else codes - steps
+    residue = (moved * RESIDUE_UNITS).round()
+    residue = torch.where(steps <= low, CLIPPED, torch.where(steps > high, -CLIPPED, residue))
     return codes * scale, (codes - low).to(torch.uint8), residue.to(torch.int8)
 
 

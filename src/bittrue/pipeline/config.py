@@ -1,6 +1,6 @@
 """All the settings of a run, from flags, a recipe file or an earlier run's `config.yaml`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from importlib.resources import files
 from pathlib import Path
@@ -16,8 +16,9 @@ from bittrue.errors import InputError, unknown
 from bittrue.graph.scheme import Scheme
 from bittrue.methods.settings import MethodSettings
 from bittrue.models.settings import ModelSettings
-from bittrue.options import build, flatten, options
+from bittrue.options import build, field_name, flatten, names, refuse_unknown
 from bittrue.training.settings import Hardware, Logging, Recipe, Saving, require_at_least
+from bittrue.yaml_files import read_settings
 
 VERSION = 1
 CONFIG_FILE = "config.yaml"
@@ -103,8 +104,7 @@ class Config:
     @staticmethod
     def of(values: Mapping[str, Any]) -> "Config":
         """From flat keys, as flags and YAML files have them."""
-        for name in sorted(values.keys() - names()):
-            raise unknown("setting", name, names())
+        refuse_unknown(values, *groups().values())
         return Config(**{group: build(kind, values) for group, kind in groups().items()})
 
     def flat(self) -> dict[str, Any]:
@@ -128,11 +128,6 @@ def groups() -> dict[str, type]:
     return get_type_hints(Config)
 
 
-def names(*kinds: type) -> set[str]:
-    """The flat keys of some groups of settings, or of all."""
-    return {option.name for kind in kinds or groups().values() for option in options(kind)}
-
-
 def named_recipes() -> dict[str, Path]:
     """Those that ship in the package."""
     folder = Path(str(files("bittrue") / "recipes"))
@@ -147,39 +142,18 @@ def read_recipe(source: str) -> dict[str, Any]:
         if named and not path.suffix:
             raise unknown("recipe", source, named)
         raise InputError(f"There is no recipe file {source!r}.")
-    try:
-        content = yaml.safe_load(path.read_bytes()) or {}
-        tree = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold lines such as `epochs: 2`.")
-    if content.pop("version", VERSION) != VERSION:
+    values = read_settings(path, _setting_name)
+    if values.pop("version", VERSION) != VERSION:
         raise InputError(f"{path} is of another format version than {VERSION}. Upgrade bittrue.")
-    if isinstance(tree, yaml.MappingNode):
-        _refuse_repeats(path, tree, _setting_name)
-        for _, value in tree.value:
-            if isinstance(value, yaml.MappingNode):
-                _refuse_repeats(path, value, str)
-    values = {_setting_name(str(key)): value for key, value in content.items()}
-    for name in sorted(values.keys() - names()):
-        raise InputError(f"{path}: {unknown('key', name, names())}")
+    try:
+        refuse_unknown(values, *groups().values())
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     return values
 
 
 def _setting_name(key: str) -> str:
-    name = key.strip().lower().replace("-", "_")
-    return SYNONYMS.get(name, name)
-
-
-def _refuse_repeats(path: Path, mapping: yaml.MappingNode, name_of: Callable[[str], str]) -> None:
-    """YAML readers silently keep the last of two values."""
-    lines: dict[str, int] = {}
-    for key, _ in mapping.value:
-        name, line = name_of(key.value), key.start_mark.line + 1
-        if name in lines:
-            raise InputError(f"{path} sets {name} twice, on lines {lines[name]} and {line}.")
-        lines[name] = line
+    return SYNONYMS.get(field_name(key), field_name(key))
 
 
 def resumed(folder: str, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import nn
 
+from bittrue.data.images import ImageSet
 from bittrue.data.loader import Loader
-from bittrue.data.splits import ImageSet
 from bittrue.pipeline.config import Config
 from bittrue.pipeline.folder import RunFolder
 from bittrue.pipeline.start import Start, is_synthetic

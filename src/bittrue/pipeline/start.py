@@ -8,17 +8,20 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from bittrue.data.splits import ImageSet, Splits, open_data, synthetic
+from bittrue.data.images import ImageSet
+from bittrue.data.memory import synthetic
+from bittrue.data.splits import Splits, open_data
 from bittrue.errors import InputError
 from bittrue.graph.checkpoint import load
 from bittrue.graph.model import QuantizedModel
 from bittrue.graph.prepare import check_scheme, prepare
 from bittrue.graph.scheme import Bits, Scheme
-from bittrue.models.build import build_model, replace_head
-from bittrue.models.head import Head
+from bittrue.models.build import build_model
+from bittrue.models.head import Head, replace_head
 from bittrue.models.settings import ModelSettings
+from bittrue.options import names
 from bittrue.pipeline.classes import choose_classes, name_outputs, read_classes
-from bittrue.pipeline.config import Config, names
+from bittrue.pipeline.config import Config
 from bittrue.pipeline.saved import checkpoint_path, preprocessing_of, shapes_of
 from bittrue.preprocessing import Preprocessing
 from bittrue.training.defaults import ENOUGH_FOR_BATCH_NORM, narrowest_bits

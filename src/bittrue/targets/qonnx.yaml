@@ -4,7 +4,7 @@ runtime: qonnx
 weights:
   bits: [1, 2, 3, 4, 5, 6, 7, 8]
 activations:
-  bits: [2, 3, 4, 5, 6, 7, 8]
+  bits: [1, 2, 3, 4, 5, 6, 7, 8]
   symmetric: true
 # The compilers fold it into their thresholds.
 bias: float

@@ -111,6 +111,8 @@ class Target:
         for what, most in (("bias_bits", 31), ("longest_shift", 64)):
             if not 8 <= getattr(self, what) <= most:
                 raise InputError(f"{what} must be from 8 to {most}, not {getattr(self, what)}.")
+        if 1 in self.activations.bits and self.runtime != "qonnx":
+            raise InputError("Only the runtime qonnx takes activations of 1 bit.")
         for demand, met in self._demands().items():
             if not met:
                 raise InputError(f"The runtime {self.runtime} needs {demand}.")

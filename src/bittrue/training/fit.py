@@ -1,7 +1,7 @@
 """`bittrue.fit`: the loop, for a model and batches of your own."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from bittrue.data.images import UNLABELLED
-from bittrue.errors import InputError, unknown
+from bittrue.errors import InputError
+from bittrue.options import build, refuse_unknown
 from bittrue.training.checkpoints import Checkpoints
 from bittrue.training.cluster import Cluster
 from bittrue.training.defaults import DISTILLATION, narrowest_bits, with_defaults
@@ -43,7 +44,8 @@ def fit(
     copy, unless `distillation=0` or it starts `from_scratch`. With `state_file`, training is saved
     there as it goes, and the same call continues it. The model ends on the device it came from.
     """
-    recipe, hardware = _sort_settings(settings)
+    refuse_unknown(settings, Recipe, Hardware)
+    recipe, hardware = build(Recipe, settings), build(Hardware, settings)
     if teacher is not None and recipe.distillation is None:
         recipe = replace(recipe, distillation=DISTILLATION)
     cluster = Cluster(hardware)
@@ -83,16 +85,6 @@ def fit(
         ).run()
     model.to(home)
     return outcome
-
-
-def _sort_settings(settings: dict[str, Any]) -> tuple[Recipe, Hardware]:
-    recipe, hardware = ({field.name for field in fields(kind)} for kind in (Recipe, Hardware))
-    for name in settings.keys() - recipe - hardware:
-        raise unknown("setting", name, recipe | hardware)
-    return (
-        Recipe(**{name: value for name, value in settings.items() if name in recipe}),
-        Hardware(**{name: value for name, value in settings.items() if name in hardware}),
-    )
 
 
 def _lacks_labels(batches: Iterable[Batch]) -> bool:

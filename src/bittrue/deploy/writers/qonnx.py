@@ -43,12 +43,10 @@ class QonnxWriter(Writer):
     def _product(self, layer: Weighted) -> str:
         (source,), (codes, grid, bias, _) = layer.inputs, self.deployed(layer)
         weight, scale = self.graph.constant(codes, f"{layer.name}.weight"), grid.scale
+        weight = self._quant(weight, grid)
         if grid.format.levels == "binary":
-            weight = self.emit("BipolarQuant", weight, 1.0, domain=DOMAIN)
             # It has no zero, which is all that is left of a dead channel.
             scale = torch.where(codes.flatten(1).any(1), scale, 0.0)
-        else:
-            weight = self._quant(weight, grid)
         if source_grid := self.grid(source):
             scale = source_grid.scale * scale
         sums = layer.write(self.emit, self.results[source], weight)
@@ -68,6 +66,8 @@ class QonnxWriter(Writer):
         return self.graph.named(self._quant(steps, grid), f"{layer.name}.centred")
 
     def _quant(self, steps: str, grid: Grid) -> str:
+        if grid.format.levels == "binary":
+            return self.emit("BipolarQuant", steps, 1.0, domain=DOMAIN)
         low, high = int(grid.low.min()), int(grid.high.max())
         bits = high.bit_length() + (low < 0)
         return self.emit(

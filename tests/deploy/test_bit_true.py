@@ -110,3 +110,13 @@ def test_kernels_that_saturate_are_named_as_the_cause(storage, blamed, monkeypat
     monkeypatch.setattr(OnnxRuntime, "run", run)
     result = bittrue.verify(q, path, [x])
     assert not result.ok and ("saturation" in str(result)) == blamed
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "tidl-pow2"])
+def test_a_long_evaluation_compiles_its_kernels_and_stays_exact(target, monkeypatch):
+    model = nn.Sequential(conv_bn(3, 3), nn.SiLU(), Residual(), nn.Hardswish())
+    x = images(9, 67)
+    q = calibrated(model, x, calibration="full", target=target)
+    as_written = q(x)
+    monkeypatch.setattr("bittrue.numerics.compiled.LONG_EVALUATION", 0)
+    assert torch.equal(q(x), as_written)

@@ -112,4 +112,4 @@ def test_training_runs_without_a_compiler_and_says_so_once(tmp_path, request):
         [sys.executable, "-c", WITHOUT_COMPILER], env=environment, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr
-    assert run.stderr.count("Training runs unfused") == 1
+    assert run.stderr.count("runs unfused") == 1

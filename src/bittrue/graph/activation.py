@@ -6,8 +6,24 @@ from torch import Tensor
 from bittrue.graph.layer import Layer, by_channel, real
 from bittrue.graph.operators.base import Emit, Operator, Shape
 from bittrue.graph.operators.pointwise import Pointwise
-from bittrue.numerics.quantizer import Coded
+from bittrue.numerics.compiled import (
+    channels_innermost,
+    is_worth_compiling,
+    kernel,
+    pixel_rows,
+    shaped,
+)
+from bittrue.numerics.quantizer import Coded, Grid
 from bittrue.numerics.tables import MAX_BITS, every_code, look_up
+
+
+def _deployed(x: Tensor, op: Pointwise, before: Tensor, after: Tensor) -> Tensor:
+    return op.deployed(x * before) * after
+
+
+@kernel
+def _codes(codes: Tensor, scale: Tensor, op: Pointwise, gains: Tensor, grid: Grid) -> Tensor:
+    return grid.encode(_deployed(codes * scale, op, gains[0], gains[1]))
 
 
 class Activation(Layer):
@@ -36,16 +52,20 @@ class Activation(Layer):
         return tuple(by_channel(each, rank) for each in self.gains)
 
     def compute(self, *inputs: Tensor) -> Tensor:
+        # On a GPU, looking at the gains would cost more than applying them.
+        if inputs[0].is_cpu and not self.rescales:
+            return self.op(*inputs)
         before, after = self._gains(inputs[0].ndim)
         return (self.op(inputs[0] * before) * after).to(inputs[0].dtype)
 
     def deployed(self, *inputs: Tensor | Coded) -> Tensor:
         x = real(inputs[0])
-        before, after = self._gains(x.ndim)
-        return self.op.deployed(x * before) * after
+        return _deployed(x, self.op, *self._gains(x.ndim))
 
     def exact(self, *inputs: Tensor | Coded) -> Tensor | Coded:
         (x,) = inputs
+        if self.quantizer and isinstance(x, Coded) and self._fuses(x.codes):
+            return self._in_one_pass(x, self.quantizer.grid())
         if not isinstance(x, Coded) or x.grid.format.bits > MAX_BITS:
             return self._computed(x)
         channels = self.gains.shape[1]
@@ -55,6 +75,16 @@ class Activation(Layer):
 
         columns = by_channel(torch.arange(channels).to(x.codes), x.codes.ndim)
         return look_up(self.remembered(make, x.grid), x.codes, columns, x.grid.low, 0)
+
+    def _fuses(self, codes: Tensor) -> bool:
+        divides = not self.integer and self.target.arithmetic != "fixed_point"
+        return divides and self.has_channels and is_worth_compiling(codes)
+
+    def _in_one_pass(self, x: Coded, grid: Grid) -> Coded:
+        """Compiled, the function is quicker to compute than a table is to read."""
+        codes = channels_innermost(x.codes)
+        rows = _codes(pixel_rows(codes), x.grid.scale, self.op, self.gains, self.code_bounds(grid))
+        return Coded(shaped(rows, codes), grid)
 
     def write(self, emit: Emit, *inputs: str) -> str:
         def scaled(x: str, gain: Tensor) -> str:

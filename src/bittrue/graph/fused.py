@@ -18,7 +18,15 @@ from bittrue.numerics.activations import (
     rounded,
     stored,
 )
-from bittrue.numerics.compiled import channels_innermost, dense, flat, kernel, laid_out, shaped
+from bittrue.numerics.compiled import (
+    channels_innermost,
+    dense,
+    flat,
+    kernel,
+    laid_out,
+    pixel_rows,
+    shaped,
+)
 
 # Sums by channel first go over at most this many neighbouring pixels, which stay in cache.
 MAX_RUN = 128
@@ -122,7 +130,7 @@ def _normalize(
     result, codes, residue = rounded(standard * gamma + beta, limits, rounding)
     x.copy_(result)
     # Half precision is enough for the gradients, which use it only in sums and small corrections.
-    return codes, residue, standard.half()
+    return codes, residue, standard.to(torch.float16 if x.itemsize > 2 else x.dtype)
 
 
 @kernel
@@ -160,7 +168,7 @@ class _Normalize(torch.autograd.Function):
         ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor, limits: Tensor, site: Site, *batch: Tensor
     ) -> tuple[Tensor, Tensor]:
         x, (mean, inverse_deviation) = x.detach(), batch
-        rows, rounding = flat(x).view(-1, len(gamma)), site.format.rounding
+        rows, rounding = pixel_rows(x), site.format.rounding
         results = _normalize(rows, mean, inverse_deviation, gamma, beta, limits, rounding)
         codes, residue, standard = (shaped(each, x) for each in results)
         ctx.owns_gradient = site.owns_gradient

@@ -58,6 +58,8 @@ class Layer(nn.Module):
 
     def in_float(self, *inputs: Tensor) -> Tensor:
         result = self.compute(*inputs)
+        if self.clip and self.op.overwritable and not result.requires_grad:
+            return result.clamp_(self.clip.low, self.clip.high)
         return self.clip(result) if self.clip else result
 
     @property
@@ -116,7 +118,10 @@ class Layer(nn.Module):
             result = self.deployed(*inputs)
             return self.clip(result) if self.clip else result
         grid = self.quantizer.grid()
-        return Coded(self.code_bounds(grid).round_(self.steps(grid, *inputs)), grid)
+        return Coded(self.codes(self.code_bounds(grid), *inputs), grid)
+
+    def codes(self, grid: Grid, *inputs: Tensor | Coded) -> Tensor:
+        return grid.round_(self.steps(grid, *inputs))
 
     def remembered(self, make: Callable[[], Value], *inputs: Grid) -> Value:
         """`make()`, kept for as long as the layer's state and its inputs' grids stay the same."""

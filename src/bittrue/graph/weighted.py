@@ -1,6 +1,6 @@
 """A convolution or linear layer, with the batch norm after it."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from bittrue.graph.norms import Normalized, gain_and_offset
 from bittrue.graph.operators.weighted import Conv, Product
 from bittrue.numerics.bias import narrow_bias
 from bittrue.numerics.compiled import channels_innermost
-from bittrue.numerics.integer import count_pieces, exact_sums
+from bittrue.numerics.integer import count_pieces, exact_sums, requantized
 from bittrue.numerics.quantizer import MIN_SCALE, Coded, Grid, Quantizer, next_power_of_two
 
 
@@ -86,9 +86,8 @@ class Weighted(Normalized):
 
     def constants(self) -> tuple[Tensor, ...]:
         gain, bias = self.folding()
-        return self.weight if self.norm is None else self.weight * by_output(
-            gain, self.weight
-        ), bias
+        weight = self.weight if self.norm is None else self.weight * by_output(gain, self.weight)
+        return weight, bias
 
     def compute(self, *inputs: Tensor) -> Tensor:
         if norm := self.updating_norm:
@@ -154,9 +153,19 @@ class Weighted(Normalized):
         (codes, grid, bias, _), _ = self._kernel(None)
         return self.op(real(x), codes * by_output(grid.scale, codes), bias)
 
+    def _only_rescales(self, x: Tensor | Coded) -> TypeGuard[Coded]:
+        return self.integer and isinstance(x, Coded) and self.target.bias != "float"
+
     def steps(self, grid: Grid, *inputs: Tensor | Coded) -> Tensor:
         (x,) = inputs
-        if self.integer and isinstance(x, Coded) and self.target.bias != "float":
+        if self._only_rescales(x):
             sums, scale, _ = self._sums(x)
             return sums.mul_(scale / grid.scale)
         return self.deployed(x).div_(grid.scale)
+
+    def codes(self, grid: Grid, *inputs: Tensor | Coded) -> Tensor:
+        (x,) = inputs
+        if self._only_rescales(x):
+            sums, scale, _ = self._sums(x)
+            return requantized(sums, scale / grid.scale, grid)
+        return super().codes(grid, x)

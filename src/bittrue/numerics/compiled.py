@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import cache, wraps
+from importlib import import_module
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,6 +14,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # On a CPU, tensors smaller than this stay in cache and gain nothing from fusion.
 MIN_FUSED_SIZE = 2**15
 MAX_VARIANTS = 256
+# Loading the compiler takes seconds, which only an evaluation of this many values may win back.
+LONG_EVALUATION = 2**29
 OPTIONS: dict[str, Any] = {
     # Otherwise the first size seen would decide for all whether to use threads.
     "cpp.dynamic_threads": True,
@@ -20,9 +23,11 @@ OPTIONS: dict[str, Any] = {
     "realize_reads_threshold": 100,
     "realize_acc_reads_threshold": 100,
     "realize_opcount_threshold": 1000,
+    # Evaluation must round as the formula is written.
+    "cpp.enable_floating_point_contract_flag": "off",
 }
 
-_can_compile = True
+_can_compile, _evaluated = True, 0
 
 
 def kernel(function: Function) -> Function:
@@ -30,6 +35,8 @@ def kernel(function: Function) -> Function:
 
     @cache
     def compiled() -> Callable[..., Any]:
+        import_module("torch._inductor.inductor_prims")  # It defines the fused multiply-add.
+
         # It warns that CUDA is missing, also when it compiles for the CPU.
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
         fused = torch.compile(function, dynamic=True, fullgraph=True, options=OPTIONS)
@@ -49,13 +56,21 @@ def kernel(function: Function) -> Function:
             except torch._dynamo.exc.ShortenTraceback as error:
                 _can_compile = False
                 logging.getLogger("bittrue").warning(
-                    "Training runs unfused, which is slower, because its kernels could not be "
+                    "bittrue runs unfused, which is slower, because its kernels could not be "
                     "compiled. Is a C++ compiler installed? (%s)",
                     str(error).strip().splitlines()[0],
                 )
         return function(first, *rest)
 
     return cast(Function, run)
+
+
+def is_worth_compiling(values: Tensor) -> bool:
+    """Counts the values of an evaluation. Never on a GPU, whose compiler would round otherwise."""
+    global _evaluated
+    _evaluated += values.numel()
+    large = values.numel() >= MIN_FUSED_SIZE and _evaluated > LONG_EVALUATION
+    return large and values.is_cpu and _can_compile
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -72,6 +87,11 @@ def channels_innermost(tensor: Tensor) -> Tensor:
 def flat(tensor: Tensor) -> Tensor:
     """A dense tensor's memory as a vector, whatever the order of its axes."""
     return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def pixel_rows(tensor: Tensor) -> Tensor:
+    """A tensor that has its `channels_innermost`, as a matrix with a column for each of them."""
+    return flat(tensor).view(-1, tensor.shape[1])
 
 
 def shaped(vector: Tensor, like: Tensor) -> Tensor:

@@ -5,6 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from bittrue.numerics.compiled import channels_innermost, is_worth_compiling, kernel, pixel_rows
+from bittrue.numerics.quantizer import Grid
+
 EXACT_IN_FLOAT32 = 2**24
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -12,7 +15,24 @@ Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 def fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
     """`a * b + c` with one rounding to float32, as a processor's fused multiply-add gives it."""
+    if torch.compiler.is_compiling():
+        return torch.ops.prims.fma(a, torch.as_tensor(b), torch.as_tensor(c))
     return (a.double() * b + c).float()
+
+
+def _rescale(sums: Tensor, multiplier: Tensor, grid: Grid) -> None:
+    sums.copy_(grid.round_(sums.mul_(multiplier)))
+
+
+_rescale_fused = kernel(_rescale)
+
+
+def requantized(sums: Tensor, multiplier: Tensor, grid: Grid) -> Tensor:
+    """The codes nearest to `sums` times a multiplier by channel. It may overwrite `sums`."""
+    sums = channels_innermost(sums)
+    rescale = _rescale_fused if is_worth_compiling(sums) else _rescale
+    rescale(pixel_rows(sums), multiplier.flatten(), grid)
+    return sums
 
 
 def _largest_sum(weight: Tensor, reach: int) -> float:

@@ -27,7 +27,7 @@ class Grid(NamedTuple):
 
     def round_(self, steps: Tensor) -> Tensor:
         """The nearest codes. It may overwrite `steps`."""
-        if self.low.is_cpu and not self.low.ndim:
+        if self.low.is_cpu and not self.low.ndim and not torch.compiler.is_compiling():
             # Plain numbers take a much quicker kernel.
             return to_codes_(steps, self.low.item(), self.high.item(), self.format.rounding)
         return to_codes_(steps, self.low, self.high, self.format.rounding)

@@ -20,7 +20,7 @@ def look_up(table: Tensor | Coded, rows: Tensor, columns: Tensor, *corner: Tenso
     if isinstance(table, Coded):
         return Coded(look_up(table.codes, rows, columns, *corner), table.grid)
     width = table.shape[1]
-    index = (rows * width).add_(columns).sub_(corner[0] * width + corner[1])
+    index = (columns - (corner[0] * width + corner[1])).add(rows, alpha=width)
     # An image with a NaN in it must not read outside the table.
     index = dense(index.int()).clamp_(0, table.numel() - 1)
     return shaped(table.flatten().index_select(0, flat(index)), index)

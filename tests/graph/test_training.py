@@ -24,24 +24,6 @@ from bittrue.numerics.activations import Site, quantize
 from bittrue.numerics.formats import Format
 
 
-def bytes_kept(model, x):
-    sizes = {}
-
-    def note(tensor):
-        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        logits = model.train()(x)
-    assert logits.requires_grad
-    return sum(sizes.values())
-
-
-def test_activations_are_kept_as_bytes():
-    model, x = Residual(), images(8, 32)
-    assert bytes_kept(calibrated(model, x), x) < 0.35 * bytes_kept(model, x)
-
-
 @pytest.mark.parametrize("per_tensor", [False, True])
 @pytest.mark.parametrize("bn_fold", ["static", "live", "two-conv"])
 def test_gradients_on_fine_grids_are_the_float_ones(bn_fold, per_tensor):

@@ -2,12 +2,15 @@ import copy
 
 import pytest
 import torch
+from nets import Residual, images
 from training.toys import assert_identical, snapshot, toy_batches, toy_model
 
 import bittrue
 from bittrue.training.cluster import Cluster
+from bittrue.training.distillation import teaching
+from bittrue.training.methods import Timeline
 from bittrue.training.scores import evaluate
-from bittrue.training.settings import Hardware
+from bittrue.training.settings import Hardware, Recipe
 
 
 def calibrated(bits="w8a8", **options):
@@ -41,9 +44,30 @@ def test_the_default_teacher_is_the_float_copy():
     assert not all(map(torch.equal, by_default.parameters(), without.parameters()))
 
 
+def test_features_are_compared_with_the_float_model_despite_equalization():
+    model, x = Residual().eval(), images()
+    q = bittrue.prepare(model, x, bits="w8a8", bn_fold="static")
+    bittrue.calibrate(q, [x])
+    teacher, recipe = q.float_copy(), Recipe(distillation=0, feature_distillation=1)
+    distillation, features = teaching(q, teacher, recipe)
+    assert features.layer == q.layers[-4].name and q.layers[-3].kind == "global_pool"
+
+    def error():
+        logits = q.train()(x)
+        return features(distillation(torch.zeros(()), x, logits), x, logits)
+
+    features.begin(Timeline(epochs=1, steps_per_epoch=1), 0)
+    assert 0 < error() < 1e-3
+    q.named_layers()["project.0"].weight.data.neg_()
+    assert error() > 1e-2
+    features.end()
+    assert not q.listeners and not teacher.listeners
+    assert len(teaching(q, model, recipe)) == 1  # The original module has no such layer.
+
+
 def test_images_alone_are_scored_by_agreement():
-    images = [images for images, _ in toy_batches()]
-    outcome = bittrue.fit(calibrated(), images, images, epochs=1)
+    unlabelled = [batch for batch, _ in toy_batches()]
+    outcome = bittrue.fit(calibrated(), unlabelled, unlabelled, epochs=1)
     assert outcome.best.top1 is None and outcome.best.agreement == 100
     assert outcome.records[1]["loss"] > 0
 
@@ -55,8 +79,8 @@ def test_live_statistics_are_measured_afresh_with_enough_data():
     kept = norm.running_mean.clone()
     assert norm.momentum == 0.1
     norm.momentum = 1.0
-    for images, _ in batches:
-        q.train()(images)
+    for batch, _ in batches:
+        q.train()(batch)
         means.append(norm.running_mean.clone())
     torch.testing.assert_close(kept, torch.stack(means).mean(0), rtol=0, atol=2e-3)
 

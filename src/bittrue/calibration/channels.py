@@ -104,7 +104,9 @@ def find_groups(q: QuantizedModel) -> list[Group]:
                 group_of[source].consumers.append(layer)
             else:
                 group_of[source].blocked = True
-    group_of[q.layers[-1]].blocked = True
+    # Distillation compares these two with the float model's.
+    for layer in filter(None, (q.layers[-1], q.last_map)):
+        group_of[layer].blocked = True
     return [group for group in dict.fromkeys(group_of.values()) if not group.blocked]
 
 

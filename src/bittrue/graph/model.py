@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bittrue.errors import InputError
 from bittrue.graph.fusion import operands
-from bittrue.graph.layer import Layer, real
+from bittrue.graph.layer import Layer, Signal, real
 from bittrue.graph.norms import Normalized
 from bittrue.graph.operators.moves import Move
 from bittrue.graph.operators.pointwise import Identity
@@ -45,6 +45,8 @@ class QuantizedModel(nn.Module):
         """For each key of the float model's state, our key and its shape there."""
         self.quantizing = True
         """Set it to False to run as the float model did."""
+        self.listeners: dict[str, Callable[[Tensor], None]] = {}
+        """Each is shown the result of the layer of its name, in training and in float."""
         self._known_calibrated = False
         # In a tuple, so that it is no submodule.
         self._float: tuple[QuantizedModel, ...] = ()
@@ -76,12 +78,21 @@ class QuantizedModel(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         images = self.checked(images)
         if not self.quantizing:
-            return self.walk(images, lambda layer, *inputs: layer.in_float(*inputs))
+            return self._run(images, lambda layer, *inputs: layer.in_float(*inputs))
         self.require_calibration()
         if self.training:
-            return real(self.walk(images, Simulation(self.layers, images.device)))
+            return self._run(images, Simulation(self.layers, images.device))
         with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
             return real(self.walk(images, lambda layer, *inputs: layer.exact(*inputs))).contiguous()
+
+    def _run(self, images: Tensor, step: Callable[..., Signal]) -> Tensor:
+        def shown(layer: Layer, *inputs: Signal) -> Signal:
+            result = step(layer, *inputs)
+            if listener := self.listeners.get(layer.name):
+                listener(real(result))
+            return result
+
+        return real(self.walk(images, shown))
 
     @property
     def calibrated(self) -> bool:
@@ -103,6 +114,13 @@ class QuantizedModel(nn.Module):
 
     def weighted_layers(self) -> list[Weighted]:
         return [layer for layer in self.layers if isinstance(layer, Weighted)]
+
+    @property
+    def last_map(self) -> Layer | None:
+        """The last layer that computes several channels at several positions of each image."""
+        computing = (x for x in self.layers if not isinstance(x.op, Move | Identity))
+        maps = [x for x in computing if x.shape[:1] == (-1,) and sum(n > 1 for n in x.shape) > 1]
+        return maps[-1] if maps else None
 
     def quantizers(self) -> Iterator[Quantizer]:
         return (each for each in self.modules() if isinstance(each, Quantizer))

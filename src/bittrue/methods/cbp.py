@@ -23,8 +23,8 @@ OPEN_SHARE, PERIODS_IN_A_RUN = 0.4, 16
 # The least that lets a stalled Lagrangian cut a period short: the first check only sets the mark.
 CHECKS_IN_A_PERIOD = 3
 DROP_AT = 20
-# The multipliers' default rate times the steps of the run: how far they move a weight in all.
-PULL = 2.0
+# The multipliers' default rate, times the steps of the run, in units of a typical gradient.
+PULL = 100.0
 
 
 @kernel
@@ -105,8 +105,9 @@ class ConstrainedBackprop(ConstraintScore):
 
     def begin(self, timeline: Timeline, step: int) -> None:
         idle, self.period, self.interval = self._pace(timeline)
-        given = self.settings.lr_lambda
-        self.lr_lambda = PULL / max(1, timeline.steps) if given is None else given
+        self.lr_lambda, self._steps = self.settings.lr_lambda, max(1, timeline.steps)
+        self._gradient_power = torch.zeros(2, device=self.q.device)
+        """The sum of squares and the count of the first period's gradients."""
         self.window, self._grids = Window(waited=-idle), agreed_grids(self.blocks)
         self.multipliers = [[torch.zeros_like(b.weights()) for _ in range(3)] for b in self.blocks]
         """For each block: the multipliers, and Adam's two moments."""
@@ -136,6 +137,9 @@ class ConstrainedBackprop(ConstraintScore):
         terms = [loss.detach().float().view(1)]
         for block, grid, state in zip(self.blocks, self._grids, self.multipliers, strict=True):
             gradients, levels = block.gradients(), str(block.format.levels)
+            if self.lr_lambda is None and self.window.waited >= 0:
+                self._gradient_power[0] += gradients.square().sum().nan_to_num(0, 0)
+                self._gradient_power[1] += gradients.numel()
             terms.append(_pull(gradients, block.weights(), state[0], grid, self._share, levels))
             block.set_gradients(gradients)
         # At every step, so that the one process that saves holds the state of all.
@@ -153,25 +157,33 @@ class ConstrainedBackprop(ConstraintScore):
         elif self.window.waited % self.interval == 0 or self.window.waited >= self.period:
             # The only wait for the device: about 50 times in a run, by default.
             if self.window.shrinks(float(self.lagrangian), self.period):
+                self._settle_rate()
                 self._update_multipliers()
             self.lagrangian.zero_()
+
+    def _settle_rate(self) -> None:
+        if self.lr_lambda is None:
+            squares, count = self._gradient_power.tolist()
+            self.lr_lambda = PULL * math.sqrt(squares / count) / self._steps
 
     def _update_multipliers(self) -> None:
         self.window.updates += 1
         self._share.fill_(1 - 1 / self.window.divisor)
         for block, grid, state in zip(self.blocks, self._grids, self.multipliers, strict=True):
             value, _ = constraint(block.weights(), grid, str(block.format.levels), self._share)
-            ascend(state, value, self.lr_lambda, self.window.updates)
+            ascend(state, value, self.lr_lambda or 0.0, self.window.updates)
 
     def after_epoch(self, epoch: int) -> dict[str, float]:
         return super().after_epoch(epoch) | {"window": 1 / self.window.divisor}
 
     def state_dict(self) -> dict[str, Any]:
-        tensors = [self.multipliers, self._grids, self.lagrangian, self._share]
-        return {"window": asdict(self.window), "limits": self._limits, "tensors": tensors}
+        tensors = [self.multipliers, self._grids, self.lagrangian, self._share, self._gradient_power]
+        plain = {"window": asdict(self.window), "limits": self._limits, "rate": self.lr_lambda}
+        return plain | {"tensors": tensors}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.window, self._limits = Window(**state["window"]), state["limits"]
+        self.lr_lambda = state["rate"]
         copy_into(self.state_dict()["tensors"], state["tensors"])
 
 

@@ -16,7 +16,8 @@ class MethodSettings:
     """ste passes gradients straight through rounding. cbp, constrained backpropagation, also pulls
     binary, ternary and shift weights onto their levels."""
     lr_lambda: float | None = None
-    """Adam's rate for the multipliers of cbp. By default the shorter the run, the higher."""
+    """Adam's rate for the multipliers of cbp. By default it follows the size of the gradients, and
+    the shorter the run, the higher it is."""
     period: int | None = None
     """The most epochs that cbp waits between updates of its multipliers."""
     period_steps: int | None = None

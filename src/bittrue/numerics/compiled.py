@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from functools import cache, wraps
-from importlib import import_module
 from typing import Any, TypeVar, cast
 
 import torch
@@ -35,8 +34,6 @@ def kernel(function: Function) -> Function:
 
     @cache
     def compiled() -> Callable[..., Any]:
-        import_module("torch._inductor.inductor_prims")  # It defines the fused multiply-add.
-
         # It warns that CUDA is missing, also when it compiles for the CPU.
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
         fused = torch.compile(function, dynamic=True, fullgraph=True, options=OPTIONS)

@@ -16,7 +16,9 @@ Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 def fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
     """`a * b + c` with one rounding to float32, as a processor's fused multiply-add gives it."""
     if torch.compiler.is_compiling():
-        return torch.ops.prims.fma(a, torch.as_tensor(b), torch.as_tensor(c))
+        from torch._inductor import inductor_prims
+
+        return inductor_prims.fma(a, torch.as_tensor(b), torch.as_tensor(c))
     return (a.double() * b + c).float()
 
 

@@ -7,7 +7,10 @@ from bittrue.pipeline.config import Config, FloatStage
 from bittrue.pipeline.start import Start, quantizes_from_scratch
 from bittrue.training.defaults import DISTILLATION, with_defaults
 from bittrue.training.feeds import total_batch
-from bittrue.training.settings import Recipe
+from bittrue.training.settings import Recipe, portion
+
+# In images seen.
+LONG_TRAINING = 20_000
 
 
 @dataclass(frozen=True)
@@ -76,10 +79,22 @@ def make_plan(config: Config, start: Start, world_size: int) -> Plan:
         quantization=start.scheme,
         training=with_defaults(recipe, bits=start.bits, trained=not from_scratch),
     )
+    if train and _relearns(config, start, len(train)):
+        config = replace(
+            config, calibration=replace(config.calibration, calibration_skip=("rounding",))
+        )
     if float_recipe:
         stage = FloatStage(float_epochs=float_recipe.epochs, float_lr=float_recipe.lr)
         config = replace(config, float_stage=stage)
     return Plan(config, float_recipe, from_scratch)
+
+
+def _relearns(config: Config, start: Start, images: int) -> bool:
+    """Whether training will undo error-compensating rounding, and do better without its start."""
+    recipe = config.training
+    seen = (recipe.epochs or 0) * portion(recipe.epoch_size, images)
+    is_long = seen >= LONG_TRAINING and not (start.has_few_images or recipe.prof)
+    return is_long and (start.bits or 8) <= 2 and not config.calibration.calibration_skip
 
 
 def _float_recipe(stage: FloatStage, recipe: Recipe, start: Start) -> Recipe | None:

@@ -15,7 +15,7 @@ from bittrue.pipeline.plan import Plan
 from bittrue.pipeline.precision import calibrated
 from bittrue.pipeline.start import is_synthetic
 from bittrue.training.display import describe
-from bittrue.training.distillation import Distillation
+from bittrue.training.distillation import teaching
 from bittrue.training.scores import Score
 
 FLOAT = Scheme(bits="float")
@@ -119,8 +119,8 @@ class Stages:
     def _train_quantized(self, q: QuantizedModel) -> None:
         job, recipe, methods = self.job, self.recipe, []
         if recipe.distillation and (self.teacher or self._float_can_teach()):
-            teacher = self.teacher or self.module
-            methods.append(Distillation(teacher, recipe.distillation, recipe.temperature))
+            teacher = self.teacher or self.start.prepare(self.module, FLOAT).float_copy()
+            methods = teaching(q, teacher, recipe)
         at_start = self.scores.get("calibrated")
         outcome = job.train(
             "quantized",

@@ -10,16 +10,16 @@ ENOUGH_FOR_BATCH_NORM = 4000
 
 FINE_TUNE = {"epochs": 3, "optimizer": "adamw", "lr": 1e-4, "wd": 0.01}
 FROM_SCRATCH = {"epochs": 30, "optimizer": "sgd", "wd": 1e-4}
+DISTILLATION, FEATURES = 0.9, 100.0
 # Keyed by the narrowest width that each row serves.
 QUANTIZED: dict[int, dict[str, Any]] = {
     8: {"epochs": 2, "lr": 1e-5, "range_lr": 1e-3, "warmup": 0.0},
     6: {"epochs": 3, "lr": 5e-5, "range_lr": 1e-3},
     5: {"epochs": 5, "lr": 1e-4, "range_lr": 1e-3},
-    4: {"epochs": 5, "lr": 2e-4, "range_lr": 1e-3},
-    3: {"epochs": 5, "lr": 5e-4, "range_lr": 1e-3},
-    1: {"epochs": 5, "lr": 2e-3, "range_lr": 3e-3},
+    4: {"epochs": 5, "lr": 3e-4, "range_lr": 1e-3, "feature_distillation": FEATURES},
+    3: {"epochs": 5, "lr": 1e-3, "range_lr": 3e-3, "feature_distillation": FEATURES},
+    1: {"epochs": 5, "lr": 4e-3, "range_lr": 1e-2, "feature_distillation": FEATURES},
 }
-DISTILLATION = 0.9
 ANY_QUANTIZED = {"optimizer": "adam", "wd": 0.0, "distillation": DISTILLATION}
 WARMUP_SHARE = 0.05
 
@@ -30,7 +30,7 @@ def narrowest_bits(*widths: int | None) -> int | None:
 
 def with_defaults(recipe: Recipe, *, bits: int | None, trained: bool) -> Recipe:
     """Fills in `recipe` for a model of `bits` (None if float) that starts `trained` or not."""
-    defaults: dict[str, Any] = {"range_lr": 1e-3, "distillation": 0.0}
+    defaults: dict[str, Any] = {"range_lr": 1e-3, "distillation": 0.0, "feature_distillation": 0.0}
     if not trained:
         defaults |= FROM_SCRATCH
     elif bits is None:
@@ -47,6 +47,7 @@ def with_defaults(recipe: Recipe, *, bits: int | None, trained: bool) -> Recipe:
     elif is_sgd:
         # The table's rates are Adam's, whose steps don't shrink with the gradient.
         defaults |= {"lr": 10 * defaults["lr"], "wd": min(defaults["wd"], 1e-4)}
+        defaults["feature_distillation"] = 0.0
     defaults.setdefault("warmup", round(WARMUP_SHARE * (recipe.epochs or defaults["epochs"]), 4))
     unset = {name: value for name, value in defaults.items() if getattr(recipe, name) is None}
     return replace(recipe, **unset)

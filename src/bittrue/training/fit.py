@@ -16,7 +16,7 @@ from bittrue.training.checkpoints import Checkpoints
 from bittrue.training.cluster import Cluster
 from bittrue.training.defaults import DISTILLATION, narrowest_bits, with_defaults
 from bittrue.training.display import Display
-from bittrue.training.distillation import Distillation
+from bittrue.training.distillation import teaching
 from bittrue.training.feeds import Batch, any_feed, as_batch, validation_batches
 from bittrue.training.history import History
 from bittrue.training.loop import Outcome, Trainer
@@ -64,7 +64,7 @@ def fit(
             recipe = replace(recipe, distillation=1.0)
         if recipe.distillation:
             teacher = cluster.place(_teacher(model, teacher))
-            methods = [Distillation(teacher, recipe.distillation, recipe.temperature), *methods]
+            methods = [*teaching(model, teacher, recipe), *methods]
         validation = None
         if val_batches is not None and not recipe.training_only:
             validation = Validation(

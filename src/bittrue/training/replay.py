@@ -25,7 +25,7 @@ class Replayed(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         in_python = any(each.observer or each.delayed for each in self._quantizers)
-        if in_python or not (self.q.training and torch.is_grad_enabled()):
+        if in_python or self.q.listeners or not (self.q.training and torch.is_grad_enabled()):
             return self.q(images)
         modes = [layer.updating_norm is None for layer in self._norms]
         if self._recorded is None or self._recorded[0][1] != modes:

@@ -60,6 +60,8 @@ class Recipe:
     float model on few images."""
     distillation: float | None = None
     """Share of the loss that comes from the float model's answers. 0 is off."""
+    feature_distillation: float | None = None
+    """Weight of the error in the last feature map, against the float model's. 0 is off."""
     temperature: float = 2.0
     """Softens both models' answers in distillation."""
     epoch_size: float = 0.0
@@ -81,6 +83,7 @@ class Recipe:
         require_at_least(1, self, "batch_size", "optimizer_batch_size", "run_epochs", "prof")
         require_at_least(0, self, "epochs", "lr", "range_lr", "wd", "warmup", "mixup", "seed")
         require_at_least(0, self, "epoch_size", "epoch_size_val", "start_epoch", "lr_power")
+        require_at_least(0, self, "feature_distillation")
         require_at_least(1e-6, self, "lr_step_size", "clip_grad", "temperature")
         for name in ("momentum", "label_smoothing", "ema"):
             if not 0 <= getattr(self, name) < 1:

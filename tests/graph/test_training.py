@@ -161,6 +161,17 @@ def test_a_huge_rate_and_a_dead_branch_leave_ranges_valid(rate, tmp_path):
     assert torch.equal(run_file(exported(q, tmp_path), images()), q(images()))
 
 
+@pytest.mark.parametrize("bits", ["binary", "ternary", "shift2"])
+def test_weights_beyond_their_levels_learn_but_do_not_drag_the_scale(bits):
+    """Behind a live norm, a scale that changes no code changes nothing."""
+    q = calibrated(Residual(), bits=bits, bn_fold="live").train()
+    layer = q.named_layers()["b.0"]
+    layer.weight.data = 100 * layer.weight.sign() * (1 + torch.rand_like(layer.weight))
+    F.cross_entropy(q(images()), torch.arange(8) % 5).backward()
+    assert layer.weight.grad.all()
+    assert layer.weight_quantizer.stretch.grad.abs().max() < 1e-2 * layer.weight.grad.abs().max()
+
+
 @pytest.mark.parametrize(("ranges", "moved"), [("learned", True), ("fixed", False)])
 def test_ranges_learn_only_when_asked(ranges, moved):
     q = calibrated(Residual(), ranges=ranges)

@@ -34,6 +34,13 @@ def test_help_lists_the_recipes():
         assert recipe(name).training.optimizer_batch_size == batch
 
 
+@pytest.mark.parametrize("bits", ["w8a8", "w4a4", "w2a2"])
+def test_the_imagenet_recipes_run_at_small_scale(scene, tmp_path, bits):
+    named = ["--recipe", f"imagenet-{bits}", "--epochs", 1, "-o", tmp_path]
+    summary = answer("train", scene.photos, *scene.trained(), *named, "--max-drop", 100)
+    assert summary["bits"] == bits and summary["verify"]["ok"]
+
+
 def test_mindspore_joins_its_cosine_and_smooths_over_the_wrong_classes():
     training = recipe("mindspore-resnet50").training
     rate = training.lr * rate_factor(training, training.start_epoch * 5004, 5004)

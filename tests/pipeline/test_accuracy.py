@@ -23,6 +23,7 @@ from training.toys import assert_identical
 
 import bittrue
 from bittrue.data.transforms import normalise
+from bittrue.pipeline.config import read_recipe
 from bittrue.pipeline.teacher import Teacher
 from bittrue.pipeline.verdict import Loss
 from bittrue.preprocessing import Preprocessing
@@ -47,6 +48,19 @@ def spiked(scene, tmp_path_factory):
     (folder / "model.py").write_text(MODEL + SPIKED)
     model = ["-a", f"{folder / 'model.py'}:spiked", "--pretrained", folder / "weights.safetensors"]
     return [*model, "--image-size", 16, "--calibration", "minmax"]
+
+
+@pytest.mark.parametrize(
+    ("bits", "epochs", "skipped"), [("w2a2", 2, ["rounding"]), ("w2a2", 1, []), ("w4a4", 2, [])]
+)
+def test_long_training_at_two_bits_starts_from_unrounded_weights(
+    scene, tmp_path, monkeypatch, bits, epochs, skipped
+):
+    monkeypatch.setattr("bittrue.pipeline.plan.LONG_TRAINING", 100)
+    monkeypatch.setattr("bittrue.pipeline.start.ENOUGH_FOR_BATCH_NORM", 10)
+    flags = ["--bits", bits, "--epochs", epochs, "--max-drop", 100, "--out", tmp_path]
+    answer("train", scene.photos, *scene.trained(), *flags)
+    assert read_recipe(str(tmp_path / "config.yaml"))["calibration_skip"] == skipped
 
 
 def test_a_ruinous_tensor_is_widened_and_listed(scene, spiked, tmp_path):

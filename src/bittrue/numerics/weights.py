@@ -27,15 +27,16 @@ def _gradients(
 ) -> tuple[Tensor, Tensor]:
     to_steps, to_real, low, high = factors.split(1, 1)
     grad, steps = grad.float(), weight * to_steps
-    below, above = (steps < low - 0.5) & clips, (steps > high + 0.5) & clips
-    inside = torch.where(below | above, 0.0, grad * to_real)
+    below, above, by_steps = steps < low - 0.5, steps > high + 0.5, grad * to_real
+    inside = torch.where(below | above, 0.0, by_steps)
     terms = (
-        inside * weight,
+        # No scale changes a sign. A straight-through gradient would shrink it without end.
+        inside * weight * (rounding != "sign"),
         grad * to_codes(steps, low, high, rounding),
-        torch.where(below, grad * to_real, 0.0),
-        torch.where(above, grad * to_real, 0.0),
+        torch.where(below, by_steps, 0.0),
+        torch.where(above, by_steps, 0.0),
     )
-    return inside * to_steps, torch.stack([each.sum(1) for each in terms], 1)
+    return (inside if clips else by_steps) * to_steps, torch.stack([each.sum(1) for each in terms], 1)
 
 
 class _Quantize(torch.autograd.Function):

@@ -19,7 +19,7 @@ def read_settings(path: Path, name_of: Callable[[str], str] = field_name) -> dic
         raise InputError(f"{path} is not valid YAML: {error}") from error
     if content is None:
         return {}
-    if not isinstance(content, dict):
+    if not (isinstance(content, dict) and isinstance(tree, yaml.MappingNode)):
         raise InputError(f"{path} must hold lines of the form `key: value`.")
     _refuse_repeats(path, tree, name_of)
     for _, value in tree.value:

@@ -9,10 +9,11 @@ import torch
 from PIL import Image, ImageOps
 
 from bittrue.data import decode as decoding
-from bittrue.data.decode import DamagedImage, decode, load_image
+from bittrue.data.decode import DamagedImage, decode, read_bytes
 from bittrue.data.loader import Loader
 from bittrue.data.pack import pack
 from bittrue.data.splits import open_for_evaluation
+from bittrue.data.transforms import centre_crop, normalise
 from bittrue.errors import InputError
 from bittrue.preprocessing import Preprocessing
 
@@ -85,9 +86,9 @@ def test_too_many_pixels_are_refused_from_the_header(photo, side):
         decode(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
 
 
-def test_predicting_a_damaged_file_is_an_input_error(tmp_path):
-    with pytest.raises(InputError, match=r"gone\.jpg.*No such file"):
-        load_image(tmp_path / "gone.jpg", Preprocessing())
+def test_a_file_that_has_gone_is_damaged(tmp_path):
+    with pytest.raises(DamagedImage, match="No such file"):
+        read_bytes(tmp_path / "gone.jpg")
 
 
 def test_heic(tmp_path):
@@ -125,7 +126,8 @@ def test_folders_packs_shards_and_predict_see_the_same(tmp_path, photo, everythi
             (folder / name).write_bytes(data)
             tar.add(folder / name, name)
     preprocessing = Preprocessing(size=(72, 72))
-    expected = torch.stack([load_image(folder / name, preprocessing) for name in files])
+    crops = np.stack([centre_crop(decode(data), preprocessing) for data in files.values()])
+    expected = normalise(torch.from_numpy(crops), preprocessing)
     for source in (folder, tmp_path / "photos.tar", pack(folder, tmp_path / "p.pack").path):
         loader = Loader(open_for_evaluation(source), preprocessing, batch_size=3)
         assert torch.equal(everything(loader)[0], expected)

@@ -16,8 +16,8 @@ from nets import (
 )
 from torch import nn
 
-from bittrue.graph import fused, lean
 from bittrue.graph.activation import Activation
+from bittrue.graph.lean import functions, norms, products
 from bittrue.graph.operators.moves import MaxPool
 from bittrue.numerics import activations
 from bittrue.numerics.activations import Site, quantize
@@ -62,7 +62,7 @@ def test_inputs_rebuilt_from_bytes_give_plain_autograds_gradients(activation, mo
         return torch.autograd.grad(q.train()(images()).square().sum(), list(q.parameters()))
 
     found = gradients()
-    monkeypatch.setattr(lean, "fits_bytes", lambda x: False)
+    monkeypatch.setattr(products, "fits_bytes", lambda x: False)
     torch.testing.assert_close(found, gradients(), rtol=1e-4, atol=1e-4)
 
 
@@ -76,7 +76,7 @@ def test_a_norm_fused_with_its_quantizer_is_the_plain_one(size):
     nn.init.normal_(plain.bias)
     ours = copy.deepcopy(plain)
 
-    expected, found = quantize(plain(x), site).values, fused.normalize(ours, x * 1, site).values
+    expected, found = quantize(plain(x), site).values, norms.normalize(ours, x * 1, site).values
     assert (found != expected).sum() <= 2  # Only on a tie.
     torch.testing.assert_close(ours.state_dict(), plain.state_dict())
     wanted, got = (
@@ -101,7 +101,7 @@ def test_overwriting_never_touches_what_another_layer_reads(bits, monkeypatch):
         return torch.autograd.grad(q(images()).square().sum(), list(q.parameters()))
 
     found = gradients()
-    for module in (activations, fused):
+    for module in (activations, functions, norms):
         monkeypatch.setattr(module, "stored", lambda result, source, overwrite: result)
     torch.testing.assert_close(found, gradients(), rtol=0, atol=0)
 

@@ -10,10 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import simplejpeg
-import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from bittrue.data.transforms import Picture, centre_crop, normalise
+from bittrue.data.transforms import Picture
 from bittrue.errors import InputError
 from bittrue.preprocessing import Preprocessing
 
@@ -32,16 +31,6 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000
 
 class DamagedImage(Exception):
     """An image that cannot be read. Its text is the reason."""
-
-
-def load_image(path: str | Path, preprocessing: Preprocessing) -> torch.Tensor:
-    """One photo as a normalised CHW tensor, with the same pixels as an evaluation loader's."""
-    require_decoder(str(path))
-    try:
-        picture = decode(read_bytes(path), detail(preprocessing))
-    except DamagedImage as error:
-        raise InputError(f"Cannot read the image {str(path)!r}: {error}.") from None
-    return normalise(torch.from_numpy(centre_crop(picture, preprocessing))[None], preprocessing)[0]
 
 
 def detail(preprocessing: Preprocessing) -> int:

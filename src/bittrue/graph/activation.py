@@ -6,13 +6,8 @@ from torch import Tensor
 from bittrue.graph.layer import Layer, by_channel, real
 from bittrue.graph.operators.base import Emit, Operator, Shape
 from bittrue.graph.operators.pointwise import Pointwise
-from bittrue.numerics.compiled import (
-    channels_innermost,
-    is_worth_compiling,
-    kernel,
-    pixel_rows,
-    shaped,
-)
+from bittrue.numerics.compiled import is_worth_compiling, kernel
+from bittrue.numerics.layout import channels_innermost, pixel_rows, shaped
 from bittrue.numerics.quantizer import Coded, Grid
 from bittrue.numerics.tables import MAX_BITS, every_code, look_up
 

@@ -18,7 +18,7 @@ from bittrue.graph.placement import grid_owner
 from bittrue.graph.scheme import Scheme
 from bittrue.graph.simulation import Simulation
 from bittrue.graph.weighted import Weighted
-from bittrue.numerics.compiled import channels_innermost
+from bittrue.numerics.layout import channels_innermost
 from bittrue.numerics.quantizer import Quantizer
 from bittrue.preprocessing import Preprocessing
 from bittrue.targets.target import Target

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.graph import folds, fused, lean
+from bittrue.graph import folds
 from bittrue.graph.activation import Activation
 from bittrue.graph.fusion import find_readers
 from bittrue.graph.layer import Layer, real
+from bittrue.graph.lean import functions, norms, products
 from bittrue.graph.operators.arithmetic import Add, Mul
 from bittrue.graph.operators.moves import Dropout, Move
 from bittrue.graph.weighted import Weighted
@@ -50,11 +51,11 @@ class Simulation:
         site, x = self._site(layer), inputs[0] if inputs else None
         if isinstance(layer, Weighted) and layer in self.factors:
             return self._weighted(layer, *inputs)
-        if site and isinstance(layer, Activation) and x is not None and lean.fits_bytes(x):
+        if site and isinstance(layer, Activation) and x is not None and products.fits_bytes(x):
             is_private = x.codes is not None and len(self.readers[layer.inputs[0]]) == 1
-            return fused.activate(layer, x, site, overwrite=is_private)
+            return functions.activate(layer, x, site, overwrite=is_private)
         if isinstance(layer.op, Mul):
-            return self._output(layer, lean.multiply(*inputs))
+            return self._output(layer, products.multiply(*inputs))
         values = [real(each) for each in inputs]
         if site and isinstance(layer.op, Add) and values[0].shape == values[1].shape:
             return quantize(values[0], site, values[1])
@@ -85,12 +86,12 @@ class Simulation:
         if norm and folds.applies_norm(layer):
             if not layer.gain_scales_grid:
                 weight = folds.spare_vanishing_channels(layer, weight)
-            product = lean.product(layer.op, x, weight, layer.bias)
-            if site and fused.can_normalize(norm, product):
-                return fused.normalize(norm, product, site)
+            product = products.product(layer.op, x, weight, layer.bias)
+            if site and norms.can_normalize(norm, product):
+                return norms.normalize(norm, product, site)
             return self._output(layer, norm(product))
         if norm and layer.fold == "two-conv":
-            product = lean.product(layer.op, x, weight, None)
+            product = products.product(layer.op, x, weight, None)
             return self._output(layer, folds.corrected_by_batch(layer, norm, x, product))
         if layer.target.bias == "narrow" and isinstance(x, Simulated):
             step = (x.limits[0] * factors[:, 1]).detach().clamp(min=MIN_SCALE**2)
@@ -105,8 +106,8 @@ class Simulation:
             return self._output(layer, straight_through(in_float, value))
         if site and not weight.is_cpu:
             # On a GPU, adding the bias would be a pass of its own. The quantizer does it for free.
-            return quantize(lean.product(layer.op, x, weight, None), site, bias, overwrite=True)
-        return self._output(layer, lean.product(layer.op, x, weight, bias))
+            return quantize(products.product(layer.op, x, weight, None), site, bias, overwrite=True)
+        return self._output(layer, products.product(layer.op, x, weight, bias))
 
     def _output(self, layer: Layer, result: Tensor) -> Signal:
         quantizer, clip = layer.quantizer, layer.separate_clip

@@ -9,8 +9,8 @@ from bittrue.graph.layer import by_channel, real
 from bittrue.graph.norms import Normalized, gain_and_offset
 from bittrue.graph.operators.weighted import Conv, Product
 from bittrue.numerics.bias import narrow_bias
-from bittrue.numerics.compiled import channels_innermost
 from bittrue.numerics.integer import count_pieces, exact_sums, requantized
+from bittrue.numerics.layout import channels_innermost
 from bittrue.numerics.quantizer import MIN_SCALE, Coded, Grid, Quantizer, next_power_of_two
 
 

@@ -106,7 +106,7 @@ class ConstrainedBackprop(ConstraintScore):
     def begin(self, timeline: Timeline, step: int) -> None:
         idle, self.period, self.interval = self._pace(timeline)
         self.lr_lambda, self._steps = self.settings.lr_lambda, max(1, timeline.steps)
-        self._gradient_power = torch.zeros(2, device=self.q.device)
+        self._power = torch.zeros(2, device=self.q.device)
         """The sum of squares and the count of the first period's gradients."""
         self.window, self._grids = Window(waited=-idle), agreed_grids(self.blocks)
         self.multipliers = [[torch.zeros_like(b.weights()) for _ in range(3)] for b in self.blocks]
@@ -138,8 +138,8 @@ class ConstrainedBackprop(ConstraintScore):
         for block, grid, state in zip(self.blocks, self._grids, self.multipliers, strict=True):
             gradients, levels = block.gradients(), str(block.format.levels)
             if self.lr_lambda is None and self.window.waited >= 0:
-                self._gradient_power[0] += gradients.square().sum().nan_to_num(0, 0)
-                self._gradient_power[1] += gradients.numel()
+                self._power[0] += gradients.square().sum().nan_to_num(0, 0)
+                self._power[1] += gradients.numel()
             terms.append(_pull(gradients, block.weights(), state[0], grid, self._share, levels))
             block.set_gradients(gradients)
         # At every step, so that the one process that saves holds the state of all.
@@ -163,7 +163,7 @@ class ConstrainedBackprop(ConstraintScore):
 
     def _settle_rate(self) -> None:
         if self.lr_lambda is None:
-            squares, count = self._gradient_power.tolist()
+            squares, count = self._power.tolist()
             self.lr_lambda = PULL * math.sqrt(squares / count) / self._steps
 
     def _update_multipliers(self) -> None:
@@ -177,7 +177,7 @@ class ConstrainedBackprop(ConstraintScore):
         return super().after_epoch(epoch) | {"window": 1 / self.window.divisor}
 
     def state_dict(self) -> dict[str, Any]:
-        tensors = [self.multipliers, self._grids, self.lagrangian, self._share, self._gradient_power]
+        tensors = [self.multipliers, self._grids, self.lagrangian, self._share, self._power]
         plain = {"window": asdict(self.window), "limits": self._limits, "rate": self.lr_lambda}
         return plain | {"tensors": tensors}
 

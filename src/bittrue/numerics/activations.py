@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bittrue.numerics.compiled import channels_innermost, dense, flat, kernel, laid_out, shaped
+from bittrue.numerics.compiled import kernel
 from bittrue.numerics.formats import Format, to_codes
+from bittrue.numerics.layout import channels_innermost, dense, flat, laid_out, shaped
 
 # Rounding moves a value by half a step at most, which leaves two residues to mark clipping.
 RESIDUE_UNITS, CLIPPED = 252, 127

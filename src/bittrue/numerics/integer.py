@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bittrue.numerics.compiled import channels_innermost, is_worth_compiling, kernel, pixel_rows
+from bittrue.numerics.compiled import is_worth_compiling, kernel
+from bittrue.numerics.layout import channels_innermost, pixel_rows
 from bittrue.numerics.quantizer import Grid
 
 EXACT_IN_FLOAT32 = 2**24

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.numerics.compiled import dense, flat, shaped
+from bittrue.numerics.layout import dense, flat, shaped
 from bittrue.numerics.quantizer import Coded, Grid
 
 MAX_BITS = 8

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.numerics.compiled import kernel, laid_out, shaped
+from bittrue.numerics.compiled import kernel
 from bittrue.numerics.formats import Format, to_codes
+from bittrue.numerics.layout import laid_out, shaped
 
 
 def _rows(weight: Tensor) -> Tensor:
@@ -36,7 +37,8 @@ def _gradients(
         torch.where(below, by_steps, 0.0),
         torch.where(above, by_steps, 0.0),
     )
-    return (inside if clips else by_steps) * to_steps, torch.stack([each.sum(1) for each in terms], 1)
+    passed = inside if clips else by_steps
+    return passed * to_steps, torch.stack([each.sum(1) for each in terms], 1)
 
 
 class _Quantize(torch.autograd.Function):

@@ -1,6 +1,5 @@
 """The processes of a job, each with its device, and how they talk to each other."""
 
-import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from bittrue.errors import InputError, RunError
 from bittrue.graph.model import QuantizedModel
 from bittrue.graph.operators.weighted import corrupts_memory
+from bittrue.training.launch import launch, layout
 from bittrue.training.replay import Replayed
 from bittrue.training.settings import Hardware
 
@@ -29,13 +29,13 @@ class Cluster:
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
-        accelerator, devices, nodes = _layout(hardware)
+        accelerator, devices, nodes = layout(hardware)
         self.world_size = nodes * (devices if isinstance(devices, int) else len(devices))
         if hardware.sync_bn and self.world_size > 1 and accelerator == "cpu":
             raise InputError("sync_bn needs GPUs: PyTorch can't synchronize batch norm on CPUs.")
         self.fabric: Fabric | None = None
         if self.world_size > 1:
-            self.fabric = _launch(accelerator, devices, nodes)
+            self.fabric = launch(accelerator, devices, nodes)
             self.rank, self.device = self.fabric.global_rank, self.fabric.device
             # Flags and counts travel between the hosts, so that they never wait for a GPU.
             self._hosts: Any = dist.new_group(backend="gloo")
@@ -65,8 +65,8 @@ class Cluster:
 
     def place_images(self, images: Tensor) -> Tensor:
         is_last = self.hardware.memory_format == "nhwc" and images.ndim == 4
-        layout = torch.channels_last if is_last else torch.contiguous_format
-        return images.to(self.device, non_blocking=True).contiguous(memory_format=layout)
+        order = torch.channels_last if is_last else torch.contiguous_format
+        return images.to(self.device, non_blocking=True).contiguous(memory_format=order)
 
     def replicate(self, model: nn.Module) -> nn.Module:
         """The model as training calls it: with gradients averaged over processes."""
@@ -156,6 +156,7 @@ class Cluster:
 
 
 def _avoid_corruption(conv: nn.Conv2d) -> None:
+    """For the user's own modules. A prepared model's `Conv` sees to it itself."""
     if corrupts_memory(conv.kernel_size, conv.stride, conv.weight):
         conv.weight.data = conv.weight.data.flatten().view(conv.weight.shape)
         if _channels_first not in conv._forward_pre_hooks.values():
@@ -164,57 +165,6 @@ def _avoid_corruption(conv: nn.Conv2d) -> None:
 
 def _channels_first(conv: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
     return (inputs[0].contiguous(),)
-
-
-def _started_by_launcher() -> tuple[int, int] | None:
-    """Processes on this machine and number of machines, under torchrun or SLURM's srun."""
-    environment = os.environ
-    if "LOCAL_WORLD_SIZE" in environment:
-        local = int(environment["LOCAL_WORLD_SIZE"])
-        return local, int(environment["WORLD_SIZE"]) // local
-    if "SLURM_PROCID" in environment and int(environment.get("SLURM_NTASKS", 1)) > 1:
-        from lightning.fabric.plugins.environments import SLURMEnvironment
-
-        if SLURMEnvironment.detect():
-            nodes = int(environment.get("SLURM_NNODES", 1))
-            return int(environment["SLURM_NTASKS"]) // nodes, nodes
-    return None
-
-
-def _layout(hardware: Hardware) -> tuple[str, int | list[int], int]:
-    """The accelerator, the devices on this machine, and the number of machines."""
-    devices, nodes = hardware.device_choice(), 1
-    if started := _started_by_launcher():
-        local, nodes = started
-        if not (isinstance(devices, list) and len(devices) == local):
-            devices = local
-    devices = devices or 1
-    gpus = torch.cuda.device_count()
-    is_list = isinstance(devices, list)
-    if hardware.accelerator == "cpu" and is_list:
-        raise InputError(f"devices {hardware.devices} names GPUs, but the accelerator is cpu.")
-    if hardware.accelerator == "cpu" or (hardware.accelerator == "auto" and not (gpus or is_list)):
-        return "cpu", devices, nodes
-    needed = devices if isinstance(devices, int) else max(devices) + 1
-    if needed > gpus:
-        raise InputError(f"That choice of devices needs {needed} GPUs; this machine has {gpus}.")
-    return "cuda", devices, nodes
-
-
-def _launch(accelerator: str, devices: int | list[int], nodes: int) -> "Fabric":
-    # Importing Lightning takes seconds, which a single process need not spend.
-    from lightning.fabric import Fabric
-    from lightning.fabric.plugins.environments import LightningEnvironment
-
-    for name in ("lightning.fabric", "lightning.pytorch"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    # Inside a SLURM job of one task, Fabric would wait for processes that nobody starts.
-    plugin = None if _started_by_launcher() else LightningEnvironment()
-    fabric = Fabric(
-        accelerator=accelerator, strategy="ddp", devices=devices, num_nodes=nodes, plugins=plugin
-    )
-    fabric.launch()
-    return fabric
 
 
 def _dtype(hardware: Hardware, device: torch.device) -> torch.dtype:

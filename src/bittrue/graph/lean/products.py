@@ -1,4 +1,4 @@
-"""Operators in training that keep their input's bytes, and rebuild it in the backward pass."""
+"""Convolutions, linear layers and products, which rebuild their inputs from the codes."""
 
 from typing import Any, TypeGuard
 

@@ -24,7 +24,7 @@ OPEN_SHARE, PERIODS_IN_A_RUN = 0.4, 16
 CHECKS_IN_A_PERIOD = 3
 DROP_AT = 20
 # The multipliers' default rate, times the steps of the run, in units of a typical gradient.
-PULL = 100.0
+PULL = 1000.0
 
 
 @kernel

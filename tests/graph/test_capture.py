@@ -152,6 +152,20 @@ def test_other_operators_run_in_float_and_survive_saving_and_export(tmp_path):
     assert run_file(path, images(1)).shape == (1, 5)
 
 
+def test_arithmetic_that_changes_nothing_leaves_no_float_operator(tmp_path):
+    def forward(net, x):
+        x = sum(branch(x) for branch in net.branches)
+        x += 0
+        return net.last(F.relu((x * 1.0 - 0) / 1))
+
+    net = Net(forward, branches=nn.ModuleList([conv_bn(3, 4), conv_bn(3, 4)]), last=conv_bn(4, 4))
+    q = calibrated(net)
+    result = bittrue.verify(q, exported(q, tmp_path), [images()])
+    assert result.ok and result.bit_true and result.float_ops == 0
+    flooring = Net(lambda net, x: net.last(x.div(1, rounding_mode="floor")), last=conv_bn(3, 4))
+    assert_same_in_float(flooring, images())
+
+
 def test_printing_shows_bits_and_ranges():
     lines = repr(calibrated(Residual(), bits="w4a4")).splitlines()
     (line,) = [each for each in lines if each.split()[0] == "expand.0"]

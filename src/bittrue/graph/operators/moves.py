@@ -9,6 +9,9 @@ from torch import Tensor
 
 from bittrue.graph.operators.base import Bounds, Call, Emit, Operator, Shape
 
+# Numbers that change nothing, like the 0 that `sum` starts from. Runtimes drop such a node.
+NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+
 
 @dataclass(frozen=True)
 class Move(Operator):
@@ -24,6 +27,7 @@ class Reshape(Move):
     captures = (
         *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "_unsafe_view"),
         *("contiguous", "clone", "alias", "to", "type_as", "slice", "expand"),
+        *NEUTRAL,
     )
 
     shape: Shape
@@ -35,6 +39,9 @@ class Reshape(Move):
     @classmethod
     def lift(cls, call: Call) -> Self | None:
         if call.name in ("slice", "expand") and call.shape != call.input_shapes[0]:
+            return None
+        rounds = call.arguments.get("rounding_mode")
+        if call.name in NEUTRAL and (rounds or call["other"] != NEUTRAL[call.name]):
             return None
         return cls.to(call.shape) if sum(size < 0 for size in call.shape) <= 1 else None
 

@@ -15,6 +15,8 @@ def read_settings(path: Path, name_of: Callable[[str], str] = field_name) -> dic
     try:
         content = yaml.safe_load(path.read_bytes())
         tree = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{path} is not plain text in UTF-8. Save it as that.") from error
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {error}") from error
     if content is None:

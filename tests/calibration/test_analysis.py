@@ -46,9 +46,9 @@ def test_budgets_as_people_write_them(text, parsed):
         ("1", {}, "Unknown budget"),
         ("4000000", {}, "Unknown budget"),
         ("4 MiB", {}, "Unknown budget"),
-        ("0.1kB", {}, "the least"),
+        ("0.1kB", {}, "needs at least"),
         ("w4a4", {"bits": "binary"}, "needs bits such as"),
-        ("300kBOPs", {"target": "tidl"}, "the least"),
+        ("300kBOPs", {"target": "tidl"}, "needs at least"),
     ],
 )
 def test_a_budget_is_refused_before_any_image_is_read(model, budget, options, message):

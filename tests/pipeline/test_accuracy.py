@@ -77,7 +77,7 @@ def test_a_collapse_fails_and_its_advice_works(scene, spiked, tmp_path):
     verdict = json.loads((tmp_path / "bad/summary.json").read_text())["verdict"]
     assert said.code == 1 and verdict["collapsed"] and not verdict["ok"]
     assert (verdict["faults"][0]["layer"], verdict["faults"][0]["part"]) == ("9", "output")
-    assert "Collapsed" in said.out and "--layer-bits 10=w8a16" in said.out
+    assert "Collapsed" in said.out and "what reads the first: --layer-bits 10=w8a16" in said.out
     assert "Collapsed" in (tmp_path / "bad/report.html").read_text()
     assert answer(*words, "--layer-bits", "10=w8a16", "--out", tmp_path / "good")["verdict"]["ok"]
 
@@ -142,7 +142,7 @@ def test_a_budget_quantizes_a_float_checkpoint(scene, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--budget", "10B"], "the least"),
+        (["--budget", "10B"], "needs at least"),
         (["--max-drop", 1, "--training-only"], "float score"),
         (["--teacher", "resnet18", "--distillation", 0], "no use"),
         (["--teacher", "nowhere.safetensors"], "does not exist"),

@@ -50,3 +50,9 @@ def test_mistakes_in_a_recipe(tmp_path, text, message):
     (tmp_path / "recipe.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         Config.of({"data": "photos", **read_recipe(str(tmp_path / "recipe.yaml"))})
+
+
+def test_a_recipe_in_another_encoding_is_named(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("data: café", encoding="cp1252")
+    with pytest.raises(InputError, match="UTF-8"):
+        read_recipe(str(tmp_path / "recipe.yaml"))

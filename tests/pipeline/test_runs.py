@@ -102,6 +102,34 @@ def test_from_keeps_the_saved_ranges(scene, train, tmp_path):
     assert_identical(weights(tmp_path / "more", "calibrated"), weights(tmp_path / "run"))
 
 
+def test_a_calibration_flag_calibrates_a_saved_model_again(scene, tmp_path):
+    answer("calibrate", scene.photos, *scene.trained(), "--bits", "w4a4", "-o", tmp_path / "full")
+    flags = ["--from", tmp_path / "full", "--calibration", "minmax", "--max-drop", 100]
+    answer("calibrate", scene.photos, *flags, "-o", tmp_path / "minmax")
+    answer("calibrate", "--recipe", tmp_path / "minmax/config.yaml", "-o", tmp_path / "rerun")
+    full, minmax, rerun = (weights(tmp_path / run, "best") for run in ("full", "minmax", "rerun"))
+    assert any(not full[key].equal(minmax[key]) for key in full if key.endswith("start_scale"))
+    assert_identical(minmax, rerun)
+
+
+def test_layer_bits_add_to_those_of_a_recipe_and_a_checkpoint(scene, tmp_path):
+    (tmp_path / "bits.yaml").write_text('layer_bits: {"0": w6a8, "3": w5a8}')
+    flags = ["--recipe", tmp_path / "bits.yaml", "--layer-bits", "0=w7a8", "-o", tmp_path / "first"]
+    first = answer("calibrate", scene.photos, *scene.trained(), *flags)
+    assert list(first["layer_bits"].items()) == [("3", "w5a8"), ("0", "w7a8")]
+    flags = ["--from", tmp_path / "first", "--layer-bits", "9=w6a8", "-o", tmp_path / "second"]
+    assert "w8a8 (mixed) for" in command("calibrate", scene.photos, *flags).out
+    second = bittrue.load(tmp_path / "second/best.safetensors")
+    assert second.scheme.layer_bits == first["layer_bits"] | {"9": "w6a8"}
+
+
+def test_side_files_are_not_taken_for_the_model(scene, tmp_path):
+    flags = ["--encodings", "1.0.0", "-o", tmp_path]
+    summary = answer("calibrate", scene.photos, *scene.trained(), *flags)
+    assert summary["deployed"]["bytes"] == (tmp_path / "model.onnx").stat().st_size
+    assert "for converters" in refusal("eval", tmp_path / "model.float.onnx", scene.photos)
+
+
 def test_unlabelled_images_are_scored_by_agreement(scene, train, tmp_path):
     (tmp_path / "loose").mkdir()
     for index, photo in enumerate(sorted(scene.photos.rglob("*.png"))):

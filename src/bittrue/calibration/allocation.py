@@ -61,8 +61,8 @@ class Allocation:
         least = sum(min(cost(k, bits, unit) for bits in v) for k, v in self.choices.items())
         if least > self.limit:
             raise InputError(
-                f"The budget {budget} is {self.limit:,.0f} {unit}, and the least that this model "
-                f"can do with on {q.target.name} is {least:,.0f}."
+                f"The budget {budget} is {self.limit:,.0f} {unit}, and this model needs at "
+                f"least {least:,.0f} on {q.target.name}."
             )
 
     @property

@@ -11,7 +11,7 @@ from bittrue.deploy.settings import ExportSettings
 from bittrue.errors import InputError
 from bittrue.graph.scheme import Bits, Scheme
 from bittrue.options import build
-from bittrue.pipeline.config import Config, read_recipe, resumed
+from bittrue.pipeline.config import Config, overridden, read_recipe, resumed
 from bittrue.pipeline.requests import Exporting, Packing, Predicting, Reporting, Scoring
 from bittrue.report.units import size
 from bittrue.training.settings import Hardware
@@ -29,7 +29,7 @@ class Answer:
 
 def train(given: Given, may_train: bool = True) -> Answer | None:
     recipe, folder = given.pop("recipe", None), given.pop("resume", None)
-    settings = (read_recipe(recipe) if recipe else {}) | given
+    settings = overridden(read_recipe(recipe) if recipe else {}, given)
     if folder:
         settings = resumed(folder, settings)
     Config.of(settings)  # A mistake is reported before the seconds that imports take.

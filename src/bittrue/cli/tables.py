@@ -23,7 +23,9 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def run_table(summary: dict[str, Any], verification: str, has_report: bool) -> str:
     title = bits_label(summary) + " for {target}, on {images} {split} images".format(**summary)
     lines = ["", title, "", table(_stage_rows(summary)), "", verification]
-    lines.append(f"{summary['integer_share']:.1f}% of multiply-accumulates are on integer kernels.")
+    if summary["verify"]["integer_ops"]:
+        share = summary["integer_share"]
+        lines.append(f"{share:.1f}% of multiply-accumulates are on integer kernels.")
     if wider := [f"{name} ({bits})" for name, bits in summary["widened"].items()]:
         lines.append(f"These would have ruined the model, and got more bits: {', '.join(wider)}.")
     lines += summary["notes"]

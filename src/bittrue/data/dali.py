@@ -97,9 +97,9 @@ class DaliViews(Views):
         except ImportError:
             raise InputError("This data backend needs DALI: pip install 'bittrue[dali]'") from None
         filters = {
-            "nearest": types.INTERP_NN,
-            "bilinear": types.INTERP_LINEAR,
-            "bicubic": types.INTERP_CUBIC,
+            "nearest": types.DALIInterpType.INTERP_NN,
+            "bilinear": types.DALIInterpType.INTERP_LINEAR,
+            "bicubic": types.DALIInterpType.INTERP_CUBIC,
         }
         pipeline = Pipeline(self._batch_size, self._threads, self._gpu, prefetch_queue_depth=1)
         with pipeline:

@@ -61,7 +61,7 @@ def read_folder(root: Path, split: str = "") -> ImageSet:
     if not classes:
         return ImageSet.of(Files(root, [prefix + name for name in loose]))
     if empty := [prefix + folder for folder in folders if not found[folder]]:
-        log.warning("%d folders hold no images and are no classes: %r.", len(empty), empty[:5])
+        log.warning("Ignoring folders without images (%d): %r.", len(empty), empty[:5])
     if loose:
         log.warning("Ignoring %d images outside the class folders: %r.", len(loose), loose[:5])
     names = [name for folder in classes for name in found[folder]]

@@ -40,6 +40,9 @@ def open_file(path: str | Path) -> Runtime:
     """An exported file, ready to be called on normalised images."""
     if not Path(path).is_file():
         raise InputError(f"The file {path} does not exist.")
+    if str(path).endswith(".float.onnx") and Path(path).with_suffix(".encodings").is_file():
+        quantized = str(path).removesuffix(".float.onnx") + ".onnx"
+        raise InputError(f"{path} is for converters that read its encodings. Use {quantized}.")
     try:
         return open_content(Path(path).read_bytes())
     except (DecodeError, LookupError, RuntimeError, TypeError, json.JSONDecodeError) as error:

@@ -50,7 +50,7 @@ class Verification:
         if self.bit_true:
             return "0 differing logits"
         steps = max((layer.allowed_steps for layer in self.layers), default=1)
-        return "each layer within one step" + f" of 8 bits, which is {steps} of 16" * (steps > 1)
+        return "each layer within one step" + f" of 8 bits ({steps} 16-bit steps)" * (steps > 1)
 
     def summary(self) -> dict[str, Any]:
         derived = ("ok", "mismatches", "standard", "integer_ops", "float_ops")

@@ -1,7 +1,7 @@
 """What the user asks of quantization."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from bittrue.errors import InputError
@@ -26,7 +26,7 @@ class Bits:
         if not match:
             raise InputError(
                 f"Unknown bits {text!r}. Write w8a8, w4a4 and so on, w4 for weights only, "
-                f"{', '.join(LEVEL_SETS)} or float."
+                f"{', '.join(LEVEL_SETS)} (alone, or as in ternary-a2) or float."
             )
         weights, levels, activations = match.groups()
         if not all(1 <= int(bits) <= 16 for bits in (weights, activations) if bits):
@@ -47,7 +47,8 @@ class Scheme:
     """The runtime that the model will be deployed on: onnxruntime, openvino, tensorrt, qnn, tidl,
     tidl-pow2, executorch, qonnx, or a YAML file that declares your own."""
     bits: str = "w8a8"
-    """w8a8, w4a8, w4a4, w2a2...; w4 for weights only; binary, ternary, shift1, shift2; float."""
+    """w8a8, w4a8, w4a4, w2a2...; w4 for weights only; binary, ternary, shift1 or shift2, for
+    weights only or as in ternary-a2; float."""
     layer_bits: dict[str, str] = field(default_factory=dict)
     """Other bits for the layers whose module name matches a pattern: {"layer4.*": "w8a8"}."""
     bn_fold: BnFold | None = None
@@ -68,3 +69,8 @@ class Scheme:
     def __post_init__(self) -> None:
         for bits in (self.bits, *self.layer_bits.values()):
             Bits.parse(bits)
+
+    def with_layer_bits(self, added: dict[str, str]) -> "Scheme":
+        """With more patterns, which come last so that they win."""
+        kept = {pattern: bits for pattern, bits in self.layer_bits.items() if pattern not in added}
+        return replace(self, layer_bits=kept | added)

@@ -38,6 +38,8 @@ class RunSettings:
     from_: str | None = None
     """Start from a saved bittrue model instead of --arch. It keeps its ranges unless other bits or
     another target are asked for."""
+    recalibrate: bool = False
+    """Calibrate the --from model again. Any calibration flag implies it."""
     classes: str | None = None
     """A file of class names, one a line, in the order of the model's outputs."""
     head: Literal["auto", "keep", "new"] = "auto"
@@ -150,6 +152,18 @@ def read_recipe(source: str) -> dict[str, Any]:
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return values
+
+
+def overridden(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a new run, from a recipe and the flags beside it."""
+    settings = {**recipe, **flags}
+    if "layer_bits" in recipe and "layer_bits" in flags:
+        added = build(Scheme, flags).layer_bits
+        settings["layer_bits"] = build(Scheme, recipe).with_layer_bits(added).layer_bits
+    # A recipe's calibration is for float models, but a flag must never go unheard.
+    if settings.get("from") and names(CalibrationSettings) & flags.keys():
+        settings["recalibrate"] = flags.get("recalibrate", True)
+    return settings
 
 
 def _setting_name(key: str) -> str:

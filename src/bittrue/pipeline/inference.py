@@ -88,7 +88,8 @@ def predict(
             ]
             results.append({"image": images.name(index), "predictions": guesses})
     if not results:
-        raise InputError(f"Every image is damaged: {list(images.damaged)[:5]}.")
+        file, why = next(iter(images.damaged.items()))
+        raise InputError(f"No image can be read: predict takes photos and folders. {file}: {why}.")
     damaged = images.damaged.items()
     return results + [{"image": file, "predictions": [], "damaged": why} for file, why in damaged]
 

@@ -142,7 +142,7 @@ def _deploy(
     scores["deployed"] = theirs.score()
     return verification, {
         "files": [file.name for file in files],
-        "bytes": sum(file.stat().st_size for file in files),
+        "bytes": files[0].stat().st_size,
         "ideal_bytes": ideal_bytes(q),
         **latency(q, files[0]),
     }

@@ -148,10 +148,11 @@ def _from_checkpoint(
     scheme, has_budget = replace(q.scheme, **asked), config.precision.budget is not None
     if has_budget and scheme.bits == "float":
         scheme = replace(scheme, bits=config.quantization.bits)
-    if has_budget or (scheme.bits, scheme.target) != (q.scheme.bits, q.scheme.target):
-        # The saved patterns were chosen for the saved bits, and would override the new ones.
-        scheme = replace(scheme, layer_bits=config.quantization.layer_bits)
-    is_unchanged = scheme == q.scheme and not has_budget
+    # The saved patterns were chosen for the saved bits, and would override new ones.
+    is_new = has_budget or (scheme.bits, scheme.target) != (q.scheme.bits, q.scheme.target)
+    scheme = replace(scheme, layer_bits={} if is_new else q.scheme.layer_bits)
+    scheme = scheme.with_layer_bits(config.quantization.layer_bits)
+    is_unchanged = scheme == q.scheme and not (has_budget or config.run.recalibrate)
     if not is_unchanged and "bn_fold" not in given:
         scheme = replace(scheme, bn_fold=None)
     _, outputs = shapes_of(q)

@@ -87,7 +87,7 @@ def _sentence(
 
 def _advice(job: Job, q: QuantizedModel, faults: Sequence[Fault]) -> list[str]:
     config, narrowest = job.config, min(q.weight_bits or 16, q.activation_bits or 16)
-    named = ", ".join(f"the {each.part} of {each.layer} ({each.share:.0f}%)" for each in faults)
+    named = ", ".join(f"the {each.part} of {_module(each)} ({each.share:.0f}%)" for each in faults)
     trained = "quantized" in job.outcomes
     steps = {
         "--calibration full, with no step skipped": config.calibration.calibration != "full"
@@ -98,10 +98,13 @@ def _advice(job: Job, q: QuantizedModel, faults: Sequence[Fault]) -> list[str]:
         f"more {'--budget' if config.precision.budget else '--bits'}": narrowest < 8,
     }
     lines = [f"Most at fault, by share of the damage: {named}."]
-    if more := _more_bits(q, faults[0]):
-        lines.append(f"Try more bits there: {more}.")
+    if more := remedy(q, faults[0]):
+        where = "there" if faults[0].layer in more else "in what reads the first"
+        flags = " ".join(f"--layer-bits {quote(f'{name}={bits}')}" for name, bits in more.items())
+        lines.append(f"Try more bits {where}: {flags}.")
     return [*lines, *(f"Try {step}." for step, applies in steps.items() if applies)]
 
 
-def _more_bits(q: QuantizedModel, fault: Fault) -> str:
-    return " ".join(f"--layer-bits {quote(f'{k}={v}')}" for k, v in remedy(q, fault).items())
+def _module(fault: Fault) -> str:
+    """A tensor that is rounded again for a narrower reader goes by its writer's name."""
+    return fault.layer.removesuffix(f".a{fault.bits}") if fault.part == "output" else fault.layer

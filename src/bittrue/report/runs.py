@@ -29,7 +29,9 @@ def interval(percent: float, images: int) -> tuple[float, float]:
 
 
 def bits_label(summary: dict[str, Any]) -> str:
-    return f"budget {summary['budget']}" if summary.get("budget") else summary["bits"]
+    if summary["budget"]:
+        return f"budget {summary['budget']}"
+    return summary["bits"] + " (mixed)" * bool(summary["layer_bits"])
 
 
 def stages_of(summary: dict[str, Any]) -> list[str]:

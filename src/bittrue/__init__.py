@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from bittrue.errors import RunError as RunError
     from bittrue.graph.checkpoint import load as load
     from bittrue.graph.checkpoint import save as save
+    from bittrue.graph.lean.precision import float32_gradients as float32_gradients
     from bittrue.graph.model import QuantizedModel as QuantizedModel
     from bittrue.graph.prepare import prepare as prepare
     from bittrue.methods.cbp import ConstrainedBackprop as ConstrainedBackprop
@@ -54,6 +55,7 @@ _HOMES = {
     "constraint_failure": "methods.constraint",
     "export": "deploy.export",
     "fit": "training.fit",
+    "float32_gradients": "graph.lean.precision",
     "load": "graph.checkpoint",
     "param_groups": "training.optimizers",
     "prepare": "graph.prepare",

@@ -17,6 +17,7 @@ from nets import (
 from torch import nn
 
 from bittrue.graph.activation import Activation
+from bittrue.graph.layer import real
 from bittrue.graph.lean import functions, norms, products
 from bittrue.graph.operators.moves import MaxPool
 from bittrue.numerics import activations
@@ -63,6 +64,7 @@ def test_inputs_rebuilt_from_bytes_give_plain_autograds_gradients(activation, mo
 
     found = gradients()
     monkeypatch.setattr(products, "fits_bytes", lambda x: False)
+    monkeypatch.setattr(products, "product", lambda op, x, *rest: op(real(x), *rest))
     torch.testing.assert_close(found, gradients(), rtol=1e-4, atol=1e-4)
 
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bittrue.errors import InputError, RunError
+from bittrue.graph.lean.precision import float32_gradients
 from bittrue.graph.model import QuantizedModel
 from bittrue.graph.operators.weighted import corrupts_memory
 from bittrue.training.launch import launch, layout
@@ -84,9 +85,9 @@ class Cluster:
         return self.fabric.no_backward_sync(replica, enabled) if self.fabric else nullcontext()
 
     def autocast(self) -> AbstractContextManager:
-        # Not Fabric's, which would round the images before the input quantizer sees them.
         if self.dtype == torch.float32:
-            return nullcontext()
+            return nullcontext() if self.hardware.precision == "auto" else float32_gradients()
+        # Not Fabric's, which would round the images before the input quantizer sees them.
         return torch.autocast(self.device.type, self.dtype)
 
     def sum(self, values: Iterable[float]) -> list[float]:

@@ -117,7 +117,8 @@ class Hardware:
     """auto takes GPUs where there are any."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Of training passes; weights, ranges and evaluation stay float32. auto is float32 on a CPU,
-    bfloat16 on GPUs that have it, and float16 on the others."""
+    with large quantized layers' gradients in bfloat16 where it has that; bfloat16 on GPUs that
+    have it, and float16 on the others."""
     loss_scale: float | None = None
     """A static loss scale for float16. Unset, it is dynamic."""
     memory_format: Literal["nhwc", "nchw"] = "nhwc"

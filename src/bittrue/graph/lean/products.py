@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from bittrue.graph.layer import real
+from bittrue.graph.lean.precision import gradient_type
 from bittrue.graph.operators.weighted import Product
 from bittrue.numerics.activations import Simulated, decode
 
@@ -21,10 +22,8 @@ def _as_bytes(x: Tensor | Simulated) -> tuple[Tensor, Tensor] | None:
 
 
 def product(op: Product, x: Tensor | Simulated, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if kept := _as_bytes(x):
-        bias = None if bias is None else bias.to(weight.dtype)
-        return _Product.apply(real(x).to(weight.dtype), weight, bias, op, *kept)
-    return op(real(x), weight, bias)
+    bias = None if bias is None else bias.to(weight.dtype)
+    return _Product.apply(real(x).to(weight.dtype), weight, bias, op, *_as_bytes(x) or ())
 
 
 class _Product(torch.autograd.Function):
@@ -32,15 +31,17 @@ class _Product(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, op: Product, *kept: Tensor
     ) -> Tensor:
-        ctx.op = op
-        ctx.save_for_backward(weight, *kept)
-        return op(x, weight, bias)
+        result = op(x, weight, bias)
+        ctx.op, ctx.dtype = op, gradient_type(op, x, weight, result)
+        ctx.save_for_backward(weight, *kept or [x])
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, codes, limits = ctx.saved_tensors
-        x, wanted = decode(codes, limits, weight.dtype), list(ctx.needs_input_grad[:3])
-        return *ctx.op.gradients(grad, x, weight, wanted), None, None, None
+        weight, x, *limits = ctx.saved_tensors
+        dtype, wanted = ctx.dtype, list(ctx.needs_input_grad[:3])
+        x = decode(x, limits[0], dtype) if limits else x.to(dtype)
+        return *ctx.op.gradients(grad.to(dtype), x, weight.to(dtype), wanted), None, None, None
 
 
 def multiply(a: Tensor | Simulated, b: Tensor | Simulated) -> Tensor:

@@ -68,7 +68,18 @@ def test_sums_are_exact_beyond_float32(channels, groups, pieces):
     def conv(x, w, b):
         return F.conv2d(x, w, b, groups=groups)
 
-    assert count_pieces(weight.float(), bias.double(), 255) == pieces
+    assert count_pieces(weight.float(), bias.double(), 0, 255) == pieces
     for split in (pieces, 0):
         sums = exact_sums(conv, codes.float(), weight.float(), bias.double(), split)
         assert torch.equal(sums, conv(codes, weight, bias).float())
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 255), (-255, 0), (-40, 215), (-128, 127)])
+@pytest.mark.parametrize("mean", [-20, 0, 20])
+def test_a_layer_is_split_just_when_its_worst_input_would_pass_float32(low, high, mean):
+    torch.manual_seed(0)
+    weight = torch.randint(-100, 101, (3, 300)).float() + mean
+    extremes = torch.stack([weight * low, weight * high])
+    worst = max(extremes.amax(0).sum(1).max(), -extremes.amin(0).sum(1).min())
+    room = (2**24 - worst.double()).view(1)
+    assert [count_pieces(weight, bias, low, high) for bias in (room - 1, room)] == [1, 2]

@@ -130,8 +130,10 @@ class Weighted(Normalized):
         def make() -> tuple[Deployed, int]:
             deployed = self.deployed_parameters(source)
             bias = None if deployed.bias_scale is None else deployed.bias
-            reach = source.format.reach if source else None
-            return deployed, count_pieces(deployed.codes, bias, reach) if reach else 0
+            if source is None:
+                return deployed, 0
+            ends = float(source.low), float(source.high)
+            return deployed, count_pieces(deployed.codes, bias, *ends)
 
         return self.remembered(make, *[source] if source else [])
 

@@ -38,23 +38,27 @@ def requantized(sums: Tensor, multiplier: Tensor, grid: Grid) -> Tensor:
     return sums
 
 
-def _largest_sum(weight: Tensor, reach: int) -> float:
-    """A bound on every partial sum of products with codes up to `reach` in magnitude."""
-    return (
-        float(torch.linalg.vector_norm(weight, 1, dim=tuple(range(1, weight.ndim))).max()) * reach
-    )
+def _largest_sum(weight: Tensor, low: float, high: float) -> float:
+    """A bound on every partial sum of products with codes from `low` <= 0 to `high` >= 0."""
+    axes = tuple(range(1, weight.ndim))
+    magnitude, total = torch.linalg.vector_norm(weight, 1, axes), weight.sum(axes)
+    # At the extremes, positive weights meet one end of the codes and negative ones the other.
+    return float((magnitude * (high - low) + (total * (high + low)).abs()).max()) / 2
 
 
-def count_pieces(weight: Tensor, bias: Tensor | None, reach: int) -> int:
+def count_pieces(weight: Tensor, bias: Tensor | None, low: float, high: float) -> int:
     """Into how many runs of input channels to split a layer so that float32 sums stay exact.
 
     0 means that no split will do.
     """
     largest_bias = 0 if bias is None else float(bias.abs().max())
-    if _largest_sum(weight, reach) + largest_bias < EXACT_IN_FLOAT32:
+    if _largest_sum(weight, low, high) + largest_bias < EXACT_IN_FLOAT32:
         return 1
     for pieces in (2, 4, 8, 16, 32):
-        if all(_largest_sum(part, reach) < EXACT_IN_FLOAT32 for part in weight.chunk(pieces, 1)):
+        if (
+            max(_largest_sum(part, low, high) for part in weight.chunk(pieces, 1))
+            < EXACT_IN_FLOAT32
+        ):
             return pieces
     return 0
 

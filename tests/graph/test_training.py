@@ -1,4 +1,5 @@
 import copy
+import random
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from bittrue.graph.activation import Activation
 from bittrue.graph.layer import real
 from bittrue.graph.lean import functions, norms, products
 from bittrue.graph.operators.moves import MaxPool
+from bittrue.graph.operators.weighted import Conv
 from bittrue.numerics import activations
 from bittrue.numerics.activations import Site, quantize
 from bittrue.numerics.formats import Format
@@ -66,6 +68,20 @@ def test_inputs_rebuilt_from_bytes_give_plain_autograds_gradients(activation, mo
     monkeypatch.setattr(products, "fits_bytes", lambda x: False)
     monkeypatch.setattr(products, "product", lambda op, x, *rest: op(real(x), *rest))
     torch.testing.assert_close(found, gradients(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_wide_depthwise_gradients_are_autograds(seed):
+    pick = random.Random(seed).choice
+    kernel, channels = pick([(5, 5), (7, 7), (1, 5), (4, 4)]), pick([1, 6, 40])
+    stride, dilation = pick([(1, 1), (2, 2), (1, 3)]), pick([(1, 1), (2, 1)])
+    op = Conv(kernel, stride, pick([(0, 0), (2, 2), (0, 3)]), dilation, channels)
+    shapes = (3, channels, pick([13, 16]), pick([7, 14])), (channels, 1, *kernel), (channels,)
+    x, weight, bias = (torch.randint(-9, 9, each).float().requires_grad_() for each in shapes)
+    result = op(x, weight, bias)
+    grad = torch.randint_like(result, -9, 9)
+    found = op.gradients(grad, x.to(memory_format=torch.channels_last), weight, [True] * 3)
+    assert all(map(torch.equal, found, torch.autograd.grad(result, (x, weight, bias), grad)))
 
 
 @pytest.mark.parametrize("size", [8, 47])  # The second is large enough to be compiled.

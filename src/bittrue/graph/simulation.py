@@ -11,7 +11,7 @@ from bittrue.graph.activation import Activation
 from bittrue.graph.fusion import find_readers
 from bittrue.graph.layer import Layer, real
 from bittrue.graph.lean import functions, norms, products
-from bittrue.graph.operators.arithmetic import Add, Mul
+from bittrue.graph.operators.arithmetic import Add, GlobalPool, Mul
 from bittrue.graph.operators.moves import Dropout, Move
 from bittrue.graph.weighted import Weighted
 from bittrue.numerics.activations import Simulated, Site, pack_limits, quantize
@@ -25,6 +25,12 @@ Signal = Tensor | Simulated
 
 def _limits(*state: Any) -> tuple[Tensor]:
     return (pack_limits(*learned_grid(*state)),)
+
+
+def _mean_of_maps(x: Tensor) -> Tensor:
+    """A sum's gradient is a broadcast, where a mean's fills a tensor, in another layout."""
+    total = x.sum((2, 3), keepdim=True, dtype=torch.float32)
+    return (total / (x.shape[2] * x.shape[3])).to(x.dtype)
 
 
 class Simulation:
@@ -59,6 +65,8 @@ class Simulation:
         values = [real(each) for each in inputs]
         if site and isinstance(layer.op, Add) and values[0].shape == values[1].shape:
             return quantize(values[0], site, values[1])
+        if isinstance(layer.op, GlobalPool):
+            return self._output(layer, _mean_of_maps(values[0]))
         result = layer.compute(*values)
         if isinstance(layer.op, Move) and isinstance(x, Simulated):
             on_grid = not isinstance(layer.op, Dropout)

@@ -72,11 +72,28 @@ class Conv(Product):
             spread = torch.zeros_like(x)
             spread[picked] = 0 if some is None else some
             return spread if wanted[0] else None, *rest
+        # oneDNN has a quick weight gradient only for depthwise kernels up to 3 wide.
+        if (
+            wanted[1]
+            and x.is_cpu
+            and self.kernel[1] > 3
+            and self.groups == len(weight) == x.shape[1]
+        ):
+            grad_x = self.gradients(grad, x, weight, [True, False, False])[0] if wanted[0] else None
+            grad_bias = grad.sum((0, 2, 3)) if wanted[2] else None
+            return grad_x, self._depthwise_gradient(grad, x), grad_bias
         geometry = (self.stride, self.padding, self.dilation, False, (0, 0), self.groups)
         grads = torch.ops.aten.convolution_backward(
             grad, x, weight, [len(weight)], *geometry, wanted
         )
         return tuple(each if want else None for each, want in zip(grads, wanted, strict=True))
+
+    def _depthwise_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
+        """Each image convolved with its gradient, where stride and dilation trade places."""
+        geometry = (self.dilation, self.padding, self.stride, self.groups)
+        pairs = zip(x.split(1), grad.unsqueeze(2), strict=True)
+        total = torch.cat([F.conv2d(*pair, None, *geometry) for pair in pairs]).sum(0)
+        return total[:, None, : self.kernel[0], : self.kernel[1]]
 
     def write(self, emit: Emit, *inputs: str) -> str:
         return emit(

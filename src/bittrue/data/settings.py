@@ -17,7 +17,7 @@ class DataSettings:
     val_fraction: float = 0.1
     """The share of each class that is held out for validation when there is no val/ split."""
     cache_mb: int = 256
-    """MiB in which each loader keeps a small set's decoded images; 0 turns the cache off."""
+    """MiB in which each loader of a run keeps a small set's decoded images; 0 turns that off."""
 
     def __post_init__(self) -> None:
         if self.workers is not None and self.workers < 0:

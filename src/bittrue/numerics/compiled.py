@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.fx.experimental import _config as shape_settings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,6 +38,8 @@ def kernel(function: Function) -> Function:
         # It warns that CUDA is missing, also when it compiles for the CPU.
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
         fused = torch.compile(function, dynamic=True, fullgraph=True, options=OPTIONS)
+        # Sizes that are equal by chance on the first call must not be taken to stay so.
+        fused = shape_settings.patch(use_duck_shape=False)(fused)
         # Each rounding and type is a variant, and PyTorch gives up after eight.
         return torch._dynamo.config.patch(recompile_limit=MAX_VARIANTS)(fused)
 

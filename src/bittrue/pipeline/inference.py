@@ -1,7 +1,7 @@
 """Using a saved model: scoring it, asking it about photos, exporting and verifying it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ def evaluate_saved(
         images,
         preprocessing_of(model),
         batch_size=scoring.batch_size,
-        settings=loading,
+        settings=_for_one_pass(loading),
         device=cluster.device,
         rank=cluster.rank,
         world_size=cluster.world_size,
@@ -76,7 +76,10 @@ def predict(
     known = model.classes or scoring.classes
     classes = (known and _classes(model, scoring, [])) or [str(index) for index in range(outputs)]
     readable = imagenet_classes(classes)
-    loader = Loader(images, preprocessing_of(model), batch_size=scoring.batch_size)
+    loading = _for_one_pass(DataSettings())
+    loader = Loader(
+        images, preprocessing_of(model), batch_size=scoring.batch_size, settings=loading
+    )
     results: list[dict[str, Any]] = []
     for batch, _ in Display().track(loader, "predicting", len(loader)):
         scores, order = model(batch).softmax(1).sort(descending=True, stable=True)
@@ -117,8 +120,13 @@ def verify_saved(
     name: str, file: str, data: str, scoring: Scoring, loading: DataSettings
 ) -> Verification:
     q, images = open_checkpoint(name), open_for_evaluation(data)
+    loading = _for_one_pass(loading)
     loader = Loader(images, preprocessing_of(q), batch_size=scoring.batch_size, settings=loading)
     return verify(q, Path(file).expanduser(), Display().track(loader, "verifying", len(loader)))
+
+
+def _for_one_pass(loading: DataSettings) -> DataSettings:
+    return replace(loading, cache_mb=0)
 
 
 def _classes(model: SavedModel, scoring: Scoring, found: list[str]) -> list[str] | None:

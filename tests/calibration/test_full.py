@@ -65,6 +65,7 @@ def test_careful_rounding_and_bias_correction_each_help(bits):
     model = Residual(width=16)
     plain, corrected, rounded = (noise(model, STEPS[start:], bits=bits) for start in (4, 3, 2))
     assert rounded < 0.9 * corrected and corrected < 0.9 * plain
+    assert noise(model, ["rounding"], bits=bits) == rounded
 
 
 def test_the_float_model_is_remembered_as_it_was():

@@ -45,9 +45,11 @@ def _mend(
     assert layer.weight_quantizer is not None
     wanted = _mean_output(layer, exact, *layer.constants())
     coarse = layer.weight_quantizer.format.bits < 8 or not layer.weight_quantizer.channels
-    if "rounding" not in skip and (coarse or layer.weight[0].numel() <= MAX_8_BIT_WIDTH):
+    refits = "rounding" not in skip and (coarse or layer.weight[0].numel() <= MAX_8_BIT_WIDTH)
+    if refits:
         round_weights(layer, exact, rounded)
-    if "bias_correction" not in skip:
+    # A refit leaves the mean to the bias, and would ruin the layer without it.
+    if refits or "bias_correction" not in skip:
         codes, grid, bias, _ = layer.deployed_parameters(None)
         found = _mean_output(layer, rounded, codes * by_output(grid.scale, codes), bias)
         shift_output(layer, wanted - found)

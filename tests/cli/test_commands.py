@@ -36,7 +36,8 @@ assert not {"torch", "numpy"} & sys.modules.keys()
 def test_flags_as_people_type_them():
     line = (
         "train --mean 0.5 0.4 0.3 my_photos -b8 --learning_rate=1e-4 --no_flip --no-checkpoints "
-        "--layer-bits layer_4.*=w4a8 --layer-bits fc=float --from old_run"
+        "--layer-bits layer_4.*=w4a8 --layer-bits fc=float --from old_run "
+        "--calibration-skip rounding,equalization --calibration-skip bias_correction"
     )
     _, given = parse(COMMANDS, line.split())
     del given["json"]
@@ -45,6 +46,7 @@ def test_flags_as_people_type_them():
     assert config.model.mean == (0.5, 0.4, 0.3)
     assert (config.training.batch_size, config.training.lr) == (8, 1e-4)
     assert config.quantization.layer_bits == {"layer_4.*": "w4a8", "fc": "float"}
+    assert config.calibration.calibration_skip == ("rounding", "equalization", "bias_correction")
     assert config.saving.no_checkpoints and not config.loading.flip
 
 

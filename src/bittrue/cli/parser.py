@@ -132,10 +132,12 @@ def _add_flag(section: Any, option: Option, text: str) -> None:
     flags += [_flag(each) for each in (name, *(k for k, v in SYNONYMS.items() if v == name))]
     if option.default:
         text += f" Default: {option.default}."
+    is_set = option.takes(tuple) and bool(option.choices)
     section.add_argument(
         *flags,
         dest=name,
-        action="append" if option.takes(dict) else "store",
+        action="extend" if is_set else "append" if option.takes(dict) else "store",
+        type=(lambda text: text.split(",")) if is_set else str,
         metavar="KEY=VALUE" if option.takes(dict) else "|".join(option.choices) or _kind(option),
         help=text,
     )

@@ -39,7 +39,7 @@ def kernel(function: Function) -> Function:
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
         fused = torch.compile(function, dynamic=True, fullgraph=True, options=OPTIONS)
         # Sizes that are equal by chance on the first call must not be taken to stay so.
-        fused = shape_settings.patch(use_duck_shape=False)(fused)
+        fused = shape_settings.patch(use_duck_shape=False)(fused)  # type: ignore[attr-defined]
         # Each rounding and type is a variant, and PyTorch gives up after eight.
         return torch._dynamo.config.patch(recompile_limit=MAX_VARIANTS)(fused)
 

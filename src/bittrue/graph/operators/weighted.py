@@ -92,7 +92,7 @@ class Conv(Product):
         """Each image convolved with its gradient, where stride and dilation trade places."""
         geometry = (self.dilation, self.padding, self.stride, self.groups)
         pairs = zip(x.split(1), grad.unsqueeze(2), strict=True)
-        total = torch.cat([F.conv2d(*pair, None, *geometry) for pair in pairs]).sum(0)
+        total = torch.cat([F.conv2d(image, taps, None, *geometry) for image, taps in pairs]).sum(0)
         return total[:, None, : self.kernel[0], : self.kernel[1]]
 
     def write(self, emit: Emit, *inputs: str) -> str:

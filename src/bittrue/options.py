@@ -45,7 +45,7 @@ class Option:
             with suppress(ValueError, TypeError):
                 return _convert(value, kind)
         if self.choices:
-            items = value if isinstance(value, list | tuple) else _split(str(value), str)
+            items = value if isinstance(value, list | tuple) else split_list(str(value))
             wrong = next((each for each in items if each not in self.choices), value)
             raise unknown(self.name, str(wrong), self.choices)
         kinds = [kind for kind in self.kinds if kind is not NoneType]
@@ -125,7 +125,7 @@ def _convert(value: Any, kind: Any) -> Any:
         pairs = value.items() if isinstance(value, dict) else (x.rsplit("=", 1) for x in value)
         return {str(key): _convert(item, arguments[1]) for key, item in pairs}
     if origin in (tuple, list):
-        items = value if isinstance(value, list | tuple) else _split(text, arguments[0])
+        items = value if isinstance(value, list | tuple) else split_list(text, arguments[0])
         if origin is tuple and ... not in arguments and len(items) != len(arguments):
             raise ValueError
         return origin(_convert(item, arguments[0]) for item in items)
@@ -134,7 +134,7 @@ def _convert(value: Any, kind: Any) -> Any:
     return kind(text if kind in (int, float) else str(value))
 
 
-def _split(text: str, kind: Any) -> list[str]:
+def split_list(text: str, kind: Any = str) -> list[str]:
     return re.split(r"[,x\s]+" if kind in (int, float) else r"\s*,\s*", text.strip("[]() "))
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from bittrue import __version__
 from bittrue.errors import InputError, unknown
-from bittrue.options import Option, explanations, options
+from bittrue.options import Option, explanations, options, split_list
 from bittrue.pipeline.config import SYNONYMS
 
 LETTERS = {"arch": "-a", "batch_size": "-b", "workers": "-j", "print_freq": "-p", "out": "-o"}
@@ -137,7 +137,7 @@ def _add_flag(section: Any, option: Option, text: str) -> None:
         *flags,
         dest=name,
         action="extend" if is_set else "append" if option.takes(dict) else "store",
-        type=(lambda text: text.split(",")) if is_set else str,
+        type=split_list if is_set else str,
         metavar="KEY=VALUE" if option.takes(dict) else "|".join(option.choices) or _kind(option),
         help=text,
     )

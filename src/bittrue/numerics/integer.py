@@ -55,10 +55,8 @@ def count_pieces(weight: Tensor, bias: Tensor | None, low: float, high: float) -
     if _largest_sum(weight, low, high) + largest_bias < EXACT_IN_FLOAT32:
         return 1
     for pieces in (2, 4, 8, 16, 32):
-        if (
-            max(_largest_sum(part, low, high) for part in weight.chunk(pieces, 1))
-            < EXACT_IN_FLOAT32
-        ):
+        parts = weight.chunk(pieces, 1)
+        if all(_largest_sum(part, low, high) < EXACT_IN_FLOAT32 for part in parts):
             return pieces
     return 0
 

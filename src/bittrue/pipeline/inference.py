@@ -46,11 +46,11 @@ def evaluate_saved(
     cluster = Cluster(hardware)
     if isinstance(model, QuantizedModel):
         cluster.place(model)
-    loader = Loader(
+    loader = _one_pass(
         images,
-        preprocessing_of(model),
-        batch_size=scoring.batch_size,
-        settings=_for_one_pass(loading),
+        model,
+        scoring,
+        loading,
         device=cluster.device,
         rank=cluster.rank,
         world_size=cluster.world_size,
@@ -76,10 +76,7 @@ def predict(
     known = model.classes or scoring.classes
     classes = (known and _classes(model, scoring, [])) or [str(index) for index in range(outputs)]
     readable = imagenet_classes(classes)
-    loading = _for_one_pass(DataSettings())
-    loader = Loader(
-        images, preprocessing_of(model), batch_size=scoring.batch_size, settings=loading
-    )
+    loader = _one_pass(images, model, scoring, DataSettings())
     results: list[dict[str, Any]] = []
     for batch, _ in Display().track(loader, "predicting", len(loader)):
         scores, order = model(batch).softmax(1).sort(descending=True, stable=True)
@@ -120,13 +117,16 @@ def verify_saved(
     name: str, file: str, data: str, scoring: Scoring, loading: DataSettings
 ) -> Verification:
     q, images = open_checkpoint(name), open_for_evaluation(data)
-    loading = _for_one_pass(loading)
-    loader = Loader(images, preprocessing_of(q), batch_size=scoring.batch_size, settings=loading)
+    loader = _one_pass(images, q, scoring, loading)
     return verify(q, Path(file).expanduser(), Display().track(loader, "verifying", len(loader)))
 
 
-def _for_one_pass(loading: DataSettings) -> DataSettings:
-    return replace(loading, cache_mb=0)
+def _one_pass(
+    images: ImageSet, model: SavedModel, scoring: Scoring, loading: DataSettings, **placement: Any
+) -> Loader:
+    """No image is read twice, so none is cached."""
+    uncached, size = replace(loading, cache_mb=0), scoring.batch_size
+    return Loader(images, preprocessing_of(model), batch_size=size, settings=uncached, **placement)
 
 
 def _classes(model: SavedModel, scoring: Scoring, found: list[str]) -> list[str] | None:
